@@ -39,11 +39,12 @@ class Learner:
     def step(self, batch: Batch, step: int, *, probed: bool) -> steps.StepResult:
         """Starts a step and returns at once; reading the result waits for it."""
         training = self._config.training
-        # With the seed as an argument, runs that differ in nothing else share their compiled code.
-        config = dataclasses.replace(self._config, training=dataclasses.replace(training, seed=0))
+        # With the seed and the rate as arguments, runs that differ in nothing else share their compiled code.
+        config = dataclasses.replace(self._config, training=dataclasses.replace(training, seed=0, learning_rate=1))
         compiled = _compile_step(config, self._structure, self._devices.replicated, probed)
         batch = self._devices.shard(batch, training.accumulate)
-        self._leaves, result = compiled(self._leaves, batch, np.int32(step), np.uint32(training.seed))
+        scalars = np.int32(step), np.uint32(training.seed), np.float32(training.learning_rate)
+        self._leaves, result = compiled(self._leaves, batch, *scalars)
         return result
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:

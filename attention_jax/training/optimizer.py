@@ -5,33 +5,35 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from attention_jax.models import SequenceModel
 from attention_jax.probes.sites import find_sites
 from attention_jax.training.config import TrainingConfig
 
 
-def schedule(config: TrainingConfig) -> optax.Schedule:
+def schedule(config: TrainingConfig, peak: ArrayLike) -> optax.Schedule:
     """The rate after `count` updates. Neither the first update nor the last has a rate of zero."""
-    peak, warmup = config.learning_rate, max(1, min(config.warmup_steps, config.steps // 2))
+    warmup = max(1, min(config.warmup_steps, config.steps // 2))
     remaining = config.steps - warmup + 1
     decay = {
-        "linear": optax.linear_schedule(peak, 0, remaining),
-        "cosine": optax.cosine_decay_schedule(peak, remaining),
-        "inverse_sqrt": lambda count: peak * jnp.sqrt(warmup / (warmup + jnp.maximum(count, 0))),
-        "constant": optax.constant_schedule(peak),
+        "linear": optax.linear_schedule(1.0, 0, remaining),
+        "cosine": optax.cosine_decay_schedule(1.0, remaining),
+        "inverse_sqrt": lambda count: jnp.sqrt(warmup / (warmup + jnp.maximum(count, 0))),
+        "constant": optax.constant_schedule(1.0),
     }[config.schedule]
-    return optax.join_schedules([lambda count: peak * (count + 1) / warmup, decay], [warmup - 1])
+    share = optax.join_schedules([lambda count: (count + 1) / warmup, decay], [warmup - 1])
+    return lambda count: jnp.multiply(peak, share(count))
 
 
-def optimizer(config: TrainingConfig) -> optax.GradientTransformation:
+def optimizer(config: TrainingConfig, peak: ArrayLike) -> optax.GradientTransformation:
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         optax.scale_by_adam(config.momentum, config.beta2)
         if config.optimizer == "adam"
         else optax.trace(config.momentum),
         optax.add_decayed_weights(config.weight_decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
-        optax.scale_by_learning_rate(schedule(config)),
+        optax.scale_by_learning_rate(schedule(config, peak)),
     )
 
 

@@ -36,11 +36,12 @@ class StepResult(NamedTuple):
 
 
 def initial_state(model: SequenceModel, config: Config) -> TrainState:
-    return TrainState(model, optimizers.optimizer(config.training).init(model), jnp.array(True))
+    optimizer = optimizers.optimizer(config.training, config.training.learning_rate)
+    return TrainState(model, optimizer.init(model), jnp.array(True))
 
 
 def train_step(
-    state: TrainState, batch: Batch, step: Array, seed: Array, *, config: Config, probed: bool
+    state: TrainState, batch: Batch, step: Array, seed: Array, peak_rate: Array, *, config: Config, probed: bool
 ) -> tuple[TrainState, StepResult]:
     """`step` counts from 1. With accumulation, the probes see the batch's first part."""
     settings, threshold = config.training, config.model.attention.qk_clip
@@ -65,7 +66,8 @@ def train_step(
         total, _ = jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, list(plain(*part))), None), total, rest)
     (_, loss), gradients = total
 
-    updates, optimizer_state = optimizers.optimizer(settings).update(gradients, state.optimizer, state.model)
+    optimizer = optimizers.optimizer(settings, peak_rate)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.model)
     model = optax.apply_updates(state.model, updates)
     if threshold:
         model = optimizers.qk_clip(model, {site: head["max_logit"] for site, head in attention.items()}, threshold)
@@ -76,6 +78,6 @@ def train_step(
     gradient_norm = optax.tree.norm(gradients)
     healthy = state.healthy & jnp.isfinite(loss) & jnp.isfinite(gradient_norm)
     model, optimizer_state = jax.tree.map(functools.partial(jnp.where, healthy), (model, optimizer_state), state[:2])
-    rate = jnp.asarray(optimizers.schedule(settings)(step - 1))
+    rate = jnp.asarray(optimizers.schedule(settings, peak_rate)(step - 1))
     result = StepResult(loss, tokens, gradient_norm, rate, healthy, attention if probed else {})
     return TrainState(model, optimizer_state, healthy), result

@@ -20,7 +20,8 @@ SGD = {"model.dropout": 0, "training.optimizer": "sgd", "training.warmup_steps":
 def prepare(probed=False, **changes):
     config = load_config("transformer_tiny", SGD | {key.replace("__", "."): x for key, x in changes.items()})
     state = step.initial_state(models.build(config.model, vocab_size=20), config)
-    return jax.jit(functools.partial(step.train_step, config=config, probed=probed)), (state, BATCH, 1, 0)
+    arguments = state, BATCH, 1, 0, config.training.learning_rate
+    return jax.jit(functools.partial(step.train_step, config=config, probed=probed)), arguments
 
 
 @functools.cache
@@ -80,8 +81,8 @@ def test_qk_clip_brings_the_largest_logit_to_the_threshold():
     ],
 )
 def test_schedules(name, expected):
-    rate = optimizer.schedule(TrainingConfig(steps=4, warmup_steps=200, learning_rate=1.0, schedule=name))
-    assert_allclose([rate(count) for count in range(4)], expected, rtol=1e-6)
+    rate = optimizer.schedule(TrainingConfig(steps=4, warmup_steps=200, schedule=name), peak=3.0)
+    assert_allclose([rate(count) / 3 for count in range(4)], expected, rtol=1e-6)
 
 
 def test_a_probed_step_lowers_for_accelerators():
