@@ -14,7 +14,6 @@ from attention_jax.data.encoded import EncodedPairs, Side
 from attention_jax.data.packing import Packing
 from attention_jax.nn import Sequences
 
-_MAX_SHAPES = 5
 # Another shape must save this share of the work to be worth its compilation.
 _MIN_SAVING = 0.04
 # A packed row is at least this wide, and has room for two typical sentences with some slack.
@@ -44,9 +43,9 @@ class _Bucket(NamedTuple):
 
 
 class Batcher:
-    """Makes batches of about `batch_tokens` tokens on their wider side, padding included."""
+    """Makes batches of about `batch_tokens` tokens on their wider side, padding included, in at most `shapes` shapes."""
 
-    def __init__(self, pairs: EncodedPairs, *, batch_tokens: int, pack: bool):
+    def __init__(self, pairs: EncodedPairs, *, batch_tokens: int, pack: bool, shapes: int):
         self._pairs, self._pack = pairs, pack
         sides = np.array([side.lengths for side in pairs])
         means = sides.mean(axis=1)
@@ -54,7 +53,7 @@ class Batcher:
         shares = means / means.max() if pack else np.ones(2)
         lengths = np.ceil(sides / shares[:, None]).max(axis=0).astype(int)
         narrowest = max(_MIN_PACKED_WIDTH, int(_SENTENCES_PER_ROW * means.max())) if pack else None
-        bucket_of, self._buckets = np.searchsorted(_bucket_limits(lengths, narrowest), lengths), []
+        bucket_of, self._buckets = np.searchsorted(_bucket_limits(lengths, narrowest, shapes), lengths), []
         for members in (np.flatnonzero(bucket_of == i) for i in np.unique(bucket_of)):
             widths, packing = sides[:, members].max(axis=1), None
             if narrowest:
@@ -102,7 +101,7 @@ class Batcher:
         return Sequences(ids, is_real, positions, segments if self._pack else None)
 
 
-def _bucket_limits(lengths: np.ndarray, narrowest: int | None) -> list[int]:
+def _bucket_limits(lengths: np.ndarray, narrowest: int | None, shapes: int) -> list[int]:
     """The longest length in each bucket, chosen by dynamic programming for the least work.
 
     `narrowest` is the least width of a packed row, or None without packing.
@@ -118,7 +117,7 @@ def _bucket_limits(lengths: np.ndarray, narrowest: int | None) -> list[int]:
 
     # best[i] covers the first i distinct lengths: its work, and its buckets' limits.
     best: list[tuple[float, list[int]]] = [(np.inf if i else 0.0, []) for i in range(len(limits) + 1)]
-    for _ in range(_MAX_SHAPES):
+    for _ in range(shapes):
         before, improved = np.array([cost for cost, _ in best]), best[:1]
         for last in range(len(limits)):
             costs = before[: last + 1] + work(np.arange(last + 1), last)

@@ -15,6 +15,7 @@ class TrainingConfig:
         steps: Updates in all.
         seed: Decides the initial parameters, the order of the data and dropout.
         batch_tokens: Tokens on the wider side of one step's batch, padding included, over all devices.
+        batch_shapes: The most shapes that batches take. More waste less on padding, but each is compiled once.
         pack: Put several sentences in a row (Transformer only). It wastes less on padding than buckets alone.
         accumulate: Compute each batch's gradient in this many parts, to save memory.
         optimizer: "adam" (with decoupled weight decay) or "sgd".
@@ -39,6 +40,7 @@ class TrainingConfig:
     steps: int = 1000
     seed: int = 0
     batch_tokens: int = 1024
+    batch_shapes: int = 5
     pack: bool = True
     accumulate: int = 1
     optimizer: str = "adam"
@@ -64,6 +66,7 @@ class TrainingConfig:
         check_choice("schedule", self.schedule, ("linear", "cosine", "inverse_sqrt", "constant"))
         check_choice("dtype", self.dtype, ("float32", "bfloat16"))
         check_range(self, "steps batch_tokens accumulate patience keep_checkpoints", low=1, high=2**31)
+        check_range(self, "batch_shapes", low=1, high=101)
         check_range(self, "log_every probe_every validate_every checkpoint_every", low=1)
         check_range(self, "seed warmup_steps", low=0, high=2**31)
         check_range(self, "weight_decay", low=0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
 import os
@@ -15,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from attention_jax.data.batches import Batch, Batcher, Cursor
+from attention_jax.data.batches import Batch, Cursor
 from attention_jax.data.corpus import Corpus, load_corpus
-from attention_jax.data.encoded import encode_split, without_huge_lines
+from attention_jax.data.encoded import without_huge_lines
 from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
@@ -26,6 +25,7 @@ from attention_jax.storage import to_json, write_atomically
 from attention_jax.training.checkpoints import Progress
 from attention_jax.training.config import Config
 from attention_jax.training.devices import Devices
+from attention_jax.training.inputs import learn_vocabulary, make_batcher
 from attention_jax.training.learner import Learner
 from attention_jax.training.metrics_log import MetricsLog, summary_writer
 from attention_jax.training.step import StepResult
@@ -72,22 +72,12 @@ class _Run:
         serialized = b""
         if devices.is_first:
             directory.check_resumable(config, corpus)
-            sentences = itertools.chain(splits[0].sources, splits[0].targets)
-            fresh = not directory.holds_run()
-            tokenizer = SubwordTokenizer.train(sentences, config.data.vocab_size) if fresh else directory.tokenizer()
+            tokenizer = directory.tokenizer() if directory.holds_run() else learn_vocabulary(splits[0], config)
             serialized = tokenizer.serialized
         if devices.bytes_from_first(corpus.fingerprint().encode()) != corpus.fingerprint().encode():
             raise InputError(f"this process's copy of {corpus.description} differs from the first process's")
         self.tokenizer = SubwordTokenizer(devices.bytes_from_first(serialized))
-        pack = config.training.pack and not config.model.is_recurrent
-        self.batches, self.validation = (
-            Batcher(
-                encode_split(split, self.tokenizer, config.data),
-                batch_tokens=config.training.batch_tokens,
-                pack=pack,
-            )
-            for split in splits
-        )
+        self.batches, self.validation = (make_batcher(split, self.tokenizer, config) for split in splits)
         self.learner = Learner(config, self.tokenizer.vocab_size, devices)
         self.progress = self._restore()
         self.log = None

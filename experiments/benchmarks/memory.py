@@ -51,12 +51,12 @@ def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
 def first_batch(folder: str) -> float:
     """Seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
     # Imported here, so that the attention cases do not pay for Flax.
-    from attention_jax.data import DataConfig, batches, corpus, encoded, tokenizer
+    from attention_jax.data import DataConfig, batches, corpus
+    from attention_jax.training import Config, inputs
 
-    config, start = DataConfig(folder, "en", "fr"), time.perf_counter()
-    split = corpus.load_corpus(config).train
-    subwords = tokenizer.SubwordTokenizer.train(split.sources + split.targets, config.vocab_size)
-    batcher = batches.Batcher(encoded.encode_split(split, subwords, config), batch_tokens=1024, pack=True)
+    config, start = Config(data=DataConfig(folder, "en", "fr")), time.perf_counter()
+    split = corpus.load_corpus(config.data).train
+    batcher = inputs.make_batcher(split, inputs.learn_vocabulary(split, config), config)
     next(batcher.stream(0, batches.Cursor()))
     return time.perf_counter() - start
 

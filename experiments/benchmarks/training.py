@@ -14,10 +14,9 @@ from absl import flags
 from attention_jax import runtime
 from attention_jax.data.batches import Batcher, Cursor
 from attention_jax.data.corpus import load_corpus
-from attention_jax.data.encoded import encode_split
-from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.training import Config, load_config
 from attention_jax.training.devices import Devices
+from attention_jax.training.inputs import learn_vocabulary, make_batcher
 from attention_jax.training.learner import Learner
 from experiments.benchmarks import torch_peers
 from experiments.benchmarks.timing import (
@@ -63,9 +62,8 @@ def our_contestant(learner: Learner, batcher: Batcher, *, probed: bool) -> Calla
 def contestants_for(config: Config) -> dict[str, Callable[[], int]]:
     """Each takes a few steps, and returns the number of real target tokens."""
     split, is_recurrent = load_corpus(config.data).train, config.model.is_recurrent
-    tokenizer = SubwordTokenizer.train(split.sources + split.targets, config.data.vocab_size)
-    encoded = encode_split(split, tokenizer, config.data)
-    batcher = Batcher(encoded, batch_tokens=config.training.batch_tokens, pack=not is_recurrent)
+    tokenizer = learn_vocabulary(split, config)
+    batcher = make_batcher(split, tokenizer, config)
     learner = Learner(config, tokenizer.vocab_size, Devices())
     contestants = {name: our_contestant(learner, batcher, probed=name == "probed") for name in ("ours", "probed")}
     pairs = list(zip(tokenizer.encode(split.sources), tokenizer.encode(split.targets), strict=True))

@@ -28,16 +28,16 @@ def sentences(tokenizer, tokens):
     return [tokenizer.decode(ids) for ids in np.split(tokens.ids[tokens.is_real], starts[1:])]
 
 
-@pytest.mark.parametrize("pack", [True, False])
-def test_an_epoch_has_each_pair_once_in_few_shapes(split, tokenizer, pack):
-    batches = Batcher(encode_split(split, tokenizer, CONFIG), batch_tokens=256, pack=pack).one_pass()
+@pytest.mark.parametrize(("pack", "shapes"), [(True, 5), (False, 5), (False, 1)])
+def test_an_epoch_has_each_pair_once_in_few_shapes(split, tokenizer, pack, shapes):
+    batches = Batcher(encode_split(split, tokenizer, CONFIG), batch_tokens=256, pack=pack, shapes=shapes).one_pass()
     pairs = [pair for batch in batches for pair in zip(*(sentences(tokenizer, side) for side in batch), strict=True)]
     assert sorted(pairs) == sorted(zip(split.sources, split.targets, strict=True))
-    assert len({(batch.source.ids.shape, batch.target.ids.shape) for batch in batches}) <= 5
+    assert len({(batch.source.ids.shape, batch.target.ids.shape) for batch in batches}) <= shapes
 
 
 def test_a_stream_resumes_from_its_cursor_across_epochs(split, tokenizer):
-    batcher = Batcher(encode_split(split, tokenizer, CONFIG), batch_tokens=4096, pack=True)
+    batcher = Batcher(encode_split(split, tokenizer, CONFIG), batch_tokens=4096, pack=True, shapes=5)
     whole = list(itertools.islice(batcher.stream(3, Cursor()), 20))
     assert whole[-1][1].epoch > 1
     for (_, cursor), following in itertools.pairwise(whole):
