@@ -1,6 +1,7 @@
 """Running a model on a sentence, and keeping every attention map with its tokens."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -57,6 +58,13 @@ class Trace:
                 raise InputError(f"{name} is {index}, but {kind} attention has {name}s 0 to {len(weights) - 1}")
             weights = weights.mean(axis=0) if index is None else weights[index]
         return weights
+
+    def by_word(
+        self, kind: str, layer: int | None = None, head: int | None = None
+    ) -> tuple[list[str], list[str], np.ndarray]:
+        """The words of a map's rows and columns, and its weights: a word's keys are summed, its queries averaged."""
+        rows, columns = self.labels(kind)
+        return _words(rows), _words(columns), merge_words(self.weights(kind, layer, head), rows, columns)
 
     def model_inputs(self) -> tuple[Sequences | None, Sequences]:
         """The batch of one that gave these maps."""
@@ -124,6 +132,11 @@ def merge_words(weights: np.ndarray, rows: Sequence[str], columns: Sequence[str]
     """Tokens to words on the last two axes. A word's keys are summed and its queries averaged: rows keep their sum."""
     to_rows, to_columns = (np.eye(words[-1] + 1)[words] for words in map(word_indices, (rows, columns)))
     return (to_rows / to_rows.sum(axis=0)).T @ weights @ to_columns
+
+
+def _words(tokens: Sequence[str]) -> list[str]:
+    groups = itertools.groupby(zip(word_indices(tokens), tokens, strict=True), key=lambda pair: pair[0])
+    return ["".join(token for _, token in group).strip() for _, group in groups]
 
 
 def site_kind(site: str) -> str:

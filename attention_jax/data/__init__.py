@@ -1,7 +1,8 @@
 """Text in, batches out."""
 
 from attention_jax.data.config import DataConfig
+from attention_jax.data.multi30k import fetch_multi30k
 from attention_jax.data.tasks import generate_task
 from attention_jax.data.text import read_lines
 
-__all__ = ["DataConfig", "generate_task", "read_lines"]
+__all__ = ["DataConfig", "fetch_multi30k", "generate_task", "read_lines"]

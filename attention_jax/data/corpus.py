@@ -63,7 +63,7 @@ def load_corpus(config: DataConfig) -> Corpus:
     if path.is_file():
         whole = _split(read_table(path, source, target, config.encoding), str(path), str(path))
         return Corpus(*_hold_out(whole), description)
-    folder = path if path.exists() else multi30k.fetch(source, target)
+    folder = path if path.exists() else multi30k.fetch_multi30k(source, target)
     train, validation = (_read_paired(folder, name, source, target, config.encoding) for name in ("train", "val"))
     return Corpus(train, validation, description)
 

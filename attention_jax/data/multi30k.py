@@ -26,8 +26,8 @@ _MAX_BYTES = 2**24
 _logger = logging.getLogger(__name__)
 
 
-def fetch(source: str, target: str) -> Path:
-    """The cache folder, holding {train,val,test}.{source,target}.gz."""
+def fetch_multi30k(source: str, target: str) -> Path:
+    """The folder in the user's cache that holds {train,val,test}.{source,target}.gz, for "en", "fr" or "de"."""
     folder = cache_folder("multi30k")
     for language in (source, target):
         check_choice("Multi30k language", language, ("en", "fr", "de"))

@@ -15,8 +15,8 @@ import numpy as np
 
 from attention_jax import attention_with_stats, dot_product_attention
 from experiments.benchmarks import memory
-from experiments.benchmarks.timing import ROUNDS, SMOKE, print_machine, print_table, race, ratio, torch_device
-from experiments.launch import launch
+from experiments.harness.launch import SMOKE, launch
+from experiments.harness.timing import ROUNDS, print_machine, print_table, race, ratio, torch_device
 
 _HAS_TORCH = importlib.util.find_spec("torch") is not None
 

@@ -18,23 +18,24 @@ from absl import flags
 from jax.experimental.compilation_cache import compilation_cache
 
 from attention_jax import runtime
-from attention_jax.data import read_lines
 from attention_jax.loading import load
-from experiments.benchmarks.timing import DATA, ROUNDS, print_machine, print_table, race, ratio, torch_device
-from experiments.launch import launch
+from experiments.harness import corpora
+from experiments.harness.corpora import T5, T5_PREFIX
+from experiments.harness.launch import launch
+from experiments.harness.timing import ROUNDS, print_machine, print_table, race, ratio, torch_device
 
-_SENTENCES = flags.DEFINE_integer("sentences", 200, "How many lines of DIR/test.en.gz to translate.")
+_SENTENCES = flags.DEFINE_integer("sentences", 200, "How many test sentences to translate.")
 _BEAMS = flags.DEFINE_multi_integer("beam", [1, 4], "A beam to time. Repeatable.")
 flags.FLAGS.set_default("rounds", 3)
-MODEL, PREFIX, MAX_TOKENS, BATCH = "google-t5/t5-small", "translate English to French: ", 100, 32
+MAX_TOKENS, BATCH = 100, 32
 
 
 def contestants_for(sentences: list[str], scratch: Path) -> dict[str, Callable[[int], list[str]]]:
     """Each takes the beam. The peers get batches sorted by length."""
     device = torch_device()
-    ours, tokenizer = load(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL).to(device).eval()
-    ctranslate2.converters.TransformersConverter(MODEL).convert(str(scratch / "converted"))
+    ours, tokenizer = load(T5), transformers.AutoTokenizer.from_pretrained(T5)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5).to(device).eval()
+    ctranslate2.converters.TransformersConverter(T5).convert(str(scratch / "converted"))
     threads = torch.get_num_threads()
     engine = ctranslate2.Translator(str(scratch / "converted"), device, compute_type="float32", intra_threads=threads)
 
@@ -85,7 +86,8 @@ def measure(contestants: dict[str, Callable[[int], list[str]]], beam: int) -> li
 def main() -> None:
     runtime.configure()
     print_machine("torch", "transformers", "ctranslate2")
-    sentences = [PREFIX + line for line in read_lines(Path(DATA.value, "test.en.gz"))[: _SENTENCES.value]]
+    pairs = corpora.read_pairs(corpora.multi30k_folder(), "test")[: _SENTENCES.value]
+    sentences = [T5_PREFIX + source for source, _ in pairs]
     with tempfile.TemporaryDirectory() as scratch:
         contestants = contestants_for(sentences, Path(scratch))
         rows = [measure(contestants, beam) for beam in _BEAMS.value]

@@ -7,8 +7,8 @@ import numpy as np
 
 from attention_jax import dot_product_attention
 from experiments.benchmarks.attention import jax_contestant
-from experiments.benchmarks.timing import ROUNDS, print_machine, print_table, race, ratio
-from experiments.launch import launch
+from experiments.harness.launch import launch
+from experiments.harness.timing import ROUNDS, print_machine, print_table, race, ratio
 
 SHAPES = [
     (1, 128, 8, 64),

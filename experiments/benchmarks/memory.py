@@ -13,8 +13,9 @@ from typing import Any
 import jax
 
 from attention_jax import attend, dot_product_attention, scorers
-from experiments.benchmarks.timing import DATA, SMOKE, print_machine, print_table
-from experiments.launch import launch
+from experiments.harness import corpora
+from experiments.harness.launch import SMOKE, launch
+from experiments.harness.timing import print_machine, print_table
 
 
 def peak_gigabytes(fn: Callable[..., object], *args: Any) -> tuple[float, Any]:
@@ -66,7 +67,7 @@ def repeated_corpus(copies: int) -> list[str]:
 
     with tempfile.TemporaryDirectory() as folder:
         for name in ("train.en", "train.fr", "val.en", "val.fr"):
-            lines = read_lines(Path(DATA.value, f"{name}.gz")) * (copies if name.startswith("train") else 1)
+            lines = read_lines(corpora.multi30k_folder() / f"{name}.gz") * (copies if name.startswith("train") else 1)
             Path(folder, name).write_text("\n".join(lines), encoding="utf-8")
         peak, seconds = peak_gigabytes(first_batch, folder)
     return [f"Loading the corpus {copies} times over", f"{peak:.2f}", f"{seconds:.1f}"]

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from absl import flags
 
-from experiments.benchmarks.timing import DATA, ROUNDS, print_machine, print_table
-from experiments.launch import launch
+from experiments.harness import corpora
+from experiments.harness.launch import launch
+from experiments.harness.timing import ROUNDS, print_machine, print_table
 
 flags.FLAGS.set_default("rounds", 3)
 _IMPORT = "import time, jax; start = time.perf_counter(); import attention_jax; print(time.perf_counter() - start)"
@@ -19,7 +20,7 @@ _IMPORT = "import time, jax; start = time.perf_counter(); import attention_jax; 
 def seconds_to_first_step() -> float:
     """Until the first step's line is in metrics.jsonl, in a new work directory."""
     with tempfile.TemporaryDirectory() as workdir:
-        corpus = [f"--data={DATA.value}", "--source=en", "--target=fr"]
+        corpus = [f"--data={corpora.multi30k_folder()}", "--source=en", "--target=fr"]
         command = [sys.executable, "-m", "attention_jax", "train", "--config=transformer_small", *corpus]
         metrics, start = Path(workdir, "metrics.jsonl"), time.perf_counter()
         with subprocess.Popen([*command, f"--workdir={workdir}"], stderr=subprocess.PIPE, text=True) as process:

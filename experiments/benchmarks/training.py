@@ -19,10 +19,10 @@ from attention_jax.training.devices import Devices
 from attention_jax.training.inputs import learn_vocabulary, make_batcher
 from attention_jax.training.learner import Learner
 from experiments.benchmarks import torch_peers
-from experiments.benchmarks.timing import (
-    DATA,
+from experiments.harness import corpora
+from experiments.harness.launch import SMOKE, launch
+from experiments.harness.timing import (
     ROUNDS,
-    SMOKE,
     Times,
     print_machine,
     print_table,
@@ -30,7 +30,6 @@ from experiments.benchmarks.timing import (
     ratio,
     torch_device,
 )
-from experiments.launch import launch
 
 _COMPILE = flags.DEFINE_bool("compile", True, "Time torch.compile on the Transformer too; it compiles for minutes.")
 _STEPS = 6
@@ -91,7 +90,7 @@ def seconds_per_token(contestants: dict[str, Callable[[], int]]) -> Times:
 def main() -> None:
     runtime.configure()
     print_machine("torch")
-    data = _TINY if SMOKE.value else {"data.path": DATA.value, "data.source": "en", "data.target": "fr"}
+    data = _TINY if SMOKE.value else corpora.english_to_french(corpora.multi30k_folder())
     rows = []
     for name, (preset, changes) in MODELS.items():
         times = seconds_per_token(contestants_for(load_config(preset, changes | data)))

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from absl import app, logging
+from absl import app, flags, logging
+
+SMOKE = flags.DEFINE_bool("smoke", False, "Use tiny sizes, to check that the script runs. The figures mean nothing.")
 
 
 def launch(main: Callable[[], None]) -> None:

@@ -13,8 +13,6 @@ import jax
 from absl import flags
 
 ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns that each contestant takes.")
-SMOKE = flags.DEFINE_bool("smoke", False, "Use tiny sizes, to check that the script runs.")
-DATA = flags.DEFINE_string("data", "multi30k", "The folder of Multi30k.")
 Times = dict[str, list[float]]
 
 

@@ -1,0 +1,54 @@
+"""The time and memory of a forward pass. Memory is the compiler's own count of its scratch space."""
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from attention_jax import dot_product_attention
+from experiments.ablations.properties import SIZE, every_scorer, gaussian
+from experiments.harness.lab import Row
+from experiments.harness.timing import ROUNDS, race
+
+_HEADS = 4
+
+
+def of_scorers(length: int) -> list[Row]:
+    return _compare(every_scorer(SIZE, SIZE), *gaussian(2, 8, length, 1, SIZE))
+
+
+def against_length(lengths: Sequence[int]) -> list[Row]:
+    """Self-attention and a GRU of the same width, on one sequence."""
+    width = _HEADS * SIZE
+    gru = nnx.GRUCell(width, width, rngs=nnx.Rngs(0))
+
+    def recur(x: jax.Array) -> jax.Array:
+        steps = x.reshape(-1, 1, width)
+        return jax.lax.scan(gru, steps[0], steps)[1]
+
+    def attend(x: jax.Array, implementation: str) -> jax.Array:
+        return dot_product_attention(x, x, x, implementation=implementation)
+
+    layers = {name: functools.partial(attend, implementation=name) for name in ("dense", "blockwise")}
+    return [
+        {"length": length} | row
+        for length in lengths
+        for row in _compare({**layers, "GRU": recur}, gaussian(1, length, _HEADS, SIZE))
+    ]
+
+
+def _compare(functions: Mapping[str, Callable[..., Any]], *inputs: Any) -> list[Row]:
+    arrays = jax.device_put(inputs)
+    programs: dict[str, Any] = {name: jax.jit(fn).lower(*arrays).compile() for name, fn in functions.items()}
+    calls = {name: lambda run=run: run(*arrays).block_until_ready() for name, run in programs.items()}
+    return [
+        {
+            "name": name,
+            "milliseconds": 1e3 * statistics.median(seconds),
+            "megabytes": programs[name].memory_analysis().temp_size_in_bytes / 1e6,
+        }
+        for name, seconds in race(calls, ROUNDS.value).items()
+    ]

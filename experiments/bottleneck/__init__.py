@@ -1,0 +1,1 @@
+"""A fixed context vector against attention: claims 11 to 14."""

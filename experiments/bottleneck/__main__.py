@@ -1,0 +1,132 @@
+"""python -m experiments.bottleneck [--smoke] [--workdir=W] [--data=DIR]"""
+
+import collections
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+from attention_jax import models, probes
+from attention_jax.nn import Sequences
+from experiments.harness import corpora, measures
+from experiments.harness.lab import Lab, Row, Run, conduct, levels
+
+# Reversing the source means nothing to an encoder that reads both ways.
+ONE_WAY = {"model.bidirectional": False}
+CONTEXTS = {
+    "fixed vector": ONE_WAY | {"model.architecture": "rnn_none"},
+    "reversed source": ONE_WAY | {"model.architecture": "rnn_none", "model.reverse_source": True},
+    "attention": ONE_WAY,
+}
+RATES = (4e-3, 1e-2)
+JOINED = (1, 2, 3)
+_BANDS, _END_WORDS, _GRADIENT_SENTENCES = 3, 3, 20
+# A word is rare if the training text has it at most this often.
+_RARE = 30
+
+
+def by_length(run: Run) -> Row:
+    """BLEU in each third of the sentences by length, and in the longest third, the accuracy of each end's tokens."""
+    pairs = sorted(corpora.unseen_pairs(run.config.data), key=lambda pair: len(pair[0].split()))
+    hypotheses = measures.translate(run.translator, pairs)
+    bands = [slice(band[0], band[-1] + 1) for band in np.array_split(np.arange(len(pairs)), _BANDS)]
+    return _ends(run, pairs[bands[-1]]) | {
+        "bleu": measures.bleu(hypotheses, pairs),
+        "lengths": [np.mean([len(source.split()) for source, _ in pairs[band]]) for band in bands],
+        "bleu_by_length": [measures.bleu(hypotheses[band], pairs[band]) for band in bands],
+    }
+
+
+def by_sentences_joined(run: Run) -> Row:
+    """The same test sentences, alone and joined, so that only their length differs."""
+    single = corpora.unseen_pairs(run.config.data)
+    groups = [corpora.joined(single, count) for count in JOINED]
+    hypotheses = [measures.translate(run.translator, pairs) for pairs in groups]
+    scores = list(map(measures.bleu, hypotheses, groups))
+    return (
+        _ends(run, groups[-1])
+        | _recall_by_frequency(hypotheses[0], single, Path(run.config.data.path))
+        | {
+            "bleu": np.mean(scores),
+            "lengths": [np.mean([len(source.split()) for source, _ in pairs]) for pairs in groups],
+            "bleu_by_length": scores,
+        }
+    )
+
+
+def gradient_by_distance(run: Run) -> Row:
+    """The gradient of the first output token's loss at each source word, from the last one read back to the first."""
+    pairs = sorted(corpora.unseen_pairs(run.config.data), key=lambda pair: -len(pair[0].split()))
+    batch = measures.batch_of(run.translator, pairs[:_GRADIENT_SENTENCES])
+    trained, words = run.translator.model, int(batch[0].is_real.sum(axis=1).min()) - 1
+    fresh = models.build(run.config.model, vocab_size=trained.vocab_size, seed=run.config.training.seed)
+    row = measures.greedy_bleu(run)
+    for name, model in (("initial_gradient", fresh), ("trained_gradient", trained)):
+        norms = np.asarray(_position_gradients(model, *batch)[1])
+        in_order = np.array(
+            [x[real][:-1] for x, real in zip(norms, batch[0].is_real, strict=True) if real.sum() == words + 1]
+        )
+        row[name] = np.median(in_order, axis=0)[:: 1 if run.config.model.reverse_source else -1]
+    return row
+
+
+def _first_token_loss(model: models.SequenceModel, source: Sequences, inputs: Sequences, target: Sequences) -> Array:
+    logits = model(source, jax.tree.map(lambda x: x[:, :1], inputs))[:, 0]
+    return -jax.numpy.take_along_axis(jax.nn.log_softmax(logits), target.ids[:, :1], axis=1).sum()
+
+
+_position_gradients = jax.jit(probes.position_gradients(_first_token_loss))
+
+
+def _ends(run: Run, pairs: list[corpora.Pair]) -> Row:
+    """The end token is left out."""
+    rows = [row.compressed()[:-1] for row in measures.token_scores(run.translator, pairs)[1]]
+    return {
+        "early_accuracy": np.mean([row[:_END_WORDS].mean() for row in rows]),
+        "late_accuracy": np.mean([row[-_END_WORDS:].mean() for row in rows]),
+    }
+
+
+def _recall_by_frequency(hypotheses: list[str], pairs: list[corpora.Pair], corpus: Path) -> Row:
+    """The share of the references' rare and other words that the translations have."""
+
+    def words(text: str) -> list[str]:
+        return re.findall(r"\w+", text.lower())
+
+    counts = collections.Counter(word for _, target in corpora.read_pairs(corpus, "train") for word in words(target))
+    found: dict[bool, list[bool]] = {True: [], False: []}
+    for hypothesis, (_, reference) in zip(hypotheses, pairs, strict=True):
+        for word in words(reference):
+            # The joined corpus holds each sentence once for each length.
+            found[counts[word] <= _RARE * len(JOINED)].append(word in words(hypothesis))
+    return {
+        name: sum(found[rare]) / max(len(found[rare]), 1)
+        for name, rare in (("rare_recall", True), ("common_recall", False))
+    }
+
+
+def joined_multi30k(lab: Lab) -> Path:
+    splits = {split: corpora.read_pairs(lab.multi30k(), split) for split in corpora.SPLITS}
+    for split in ("train", "val"):
+        splits[split] = [pair for count in JOINED for pair in corpora.joined(splits[split], count)]
+    return corpora.write_corpus(lab.workdir / "corpora" / "joined", splits)
+
+
+def experiment(lab: Lab) -> None:
+    def sized(*widths: int) -> dict:
+        return {"state_size": levels("model.width", *widths), "context": CONTEXTS}
+
+    copy = {"data.path": "copy"}
+    lab.sweep("copy", "generated_rnn", sized(32, 64, 128), by_length, settings=copy, rates=RATES)
+    cells = {cell: CONTEXTS["fixed vector"] | {"model.cell": cell} for cell in ("plain", "lstm", "gru")}
+    cells |= {f"gru, {context}": CONTEXTS[context] for context in ("reversed source", "attention")}
+    lab.sweep("cells", "generated_rnn", {"cell": cells}, gradient_by_distance, settings=copy, rates=RATES)
+    lab.sweep("grammar", "generated_rnn", sized(32, 64), by_length, rates=RATES)
+    joined = corpora.english_to_french(joined_multi30k(lab))
+    lab.sweep("multi30k", "joined_rnn", sized(64, 128), by_sentences_joined, settings=joined)
+
+
+if __name__ == "__main__":
+    conduct("bottleneck", experiment)

@@ -1,0 +1,1 @@
+"""What all scripts share: flags, corpora, sweeps, statistics and figures."""

@@ -1,0 +1,59 @@
+"""The text that scripts train and report on."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from absl import flags
+
+from attention_jax import data
+
+_DATA = flags.DEFINE_string("data", None, "A folder with Multi30k's {train,val,test}.{en,fr}; by default, a download.")
+_TEST_PAIRS = 600
+SPLITS = ("train", "val", "test")
+T5, T5_PREFIX = "google-t5/t5-small", "translate English to French: "
+Pair = tuple[str, str]
+
+
+def multi30k_folder() -> Path:
+    return Path(_DATA.value) if _DATA.value else data.fetch_multi30k("en", "fr")
+
+
+def english_to_french(folder: Path) -> dict[str, str]:
+    """The settings that train on this folder."""
+    return {"data.path": str(folder), "data.source": "en", "data.target": "fr"}
+
+
+def read_pairs(folder: Path, split: str) -> list[Pair]:
+    paths = (folder / f"{split}.{language}" for language in ("en", "fr"))
+    sources, targets = (data.read_lines(path if path.exists() else f"{path}.gz") for path in paths)
+    if len(sources) != len(targets):
+        raise ValueError(f"in {folder}, {split}.en has {len(sources)} lines but {split}.fr has {len(targets)}")
+    return [pair for pair in zip(sources, targets, strict=True) if all(map(str.strip, pair))]
+
+
+def write_corpus(folder: Path, splits: Mapping[str, Sequence[Pair]]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, pairs in splits.items():
+        for language, side in zip(("en", "fr"), zip(*pairs, strict=True), strict=True):
+            (folder / f"{split}.{language}").write_text("\n".join(side) + "\n", encoding="utf-8")
+    return folder
+
+
+def joined(pairs: Sequence[Pair], count: int) -> list[Pair]:
+    """Each `count` neighbors as one pair: the same text in longer pieces."""
+    groups = (zip(*pairs[start : start + count], strict=True) for start in range(0, len(pairs) - count + 1, count))
+    return [(" ".join(sources), " ".join(targets)) for sources, targets in groups]
+
+
+@functools.cache
+def unseen_pairs(config: data.DataConfig) -> list[Pair]:
+    """Pairs to report on, which served neither to train nor to choose a setting."""
+    if config.source:
+        return read_pairs(Path(config.path), "test")
+    # A generated task always draws the same pairs, so a longer draw continues the training set.
+    more = min(_TEST_PAIRS, config.task_pairs // 10)
+    drawn, _ = data.generate_task(dataclasses.replace(config, task_pairs=config.task_pairs + 2 * more))
+    seen = {pair.source for pair in drawn[: config.task_pairs]}
+    return [(pair.source, pair.target) for pair in drawn if pair.source not in seen][:more]

@@ -1,0 +1,65 @@
+"""What several experiments ask of a trained model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from attention_jax import training
+from attention_jax.decoding import Translator
+from attention_jax.models import SequenceModel
+from attention_jax.nn import Sequences
+from experiments.harness.corpora import Pair, unseen_pairs
+from experiments.harness.lab import Row, Run
+
+_BATCH = 50
+
+
+def batch_of(translator: Translator, pairs: Sequence[Pair]) -> tuple[Sequences, Sequences, Sequences]:
+    """The source, the decoder's inputs and its targets."""
+    source, target = (Sequences.pad(translator.tokenizer.encode(side)) for side in zip(*pairs, strict=True))
+    return source, target.shift_right(translator.tokenizer.start_id), target
+
+
+def token_scores(translator: Translator, pairs: Sequence[Pair]) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
+    """Each target token's loss in nats, and whether it is the likeliest, given the true tokens before it. [pairs, T]."""
+    whole, scores = batch_of(translator, pairs), []
+    for start in range(0, len(pairs), _BATCH):
+        # The last batch wraps around, so that there is one shape to compile.
+        rows = np.arange(start, start + min(_BATCH, len(pairs))) % len(pairs)
+        scores.append(_score(translator.model, *jax.tree.map(lambda x, rows=rows: x[rows], whole)))
+    losses, correct = (
+        np.ma.array(np.concatenate(x)[: len(pairs)], mask=~whole[2].is_real) for x in zip(*scores, strict=True)
+    )
+    return losses, correct
+
+
+def loss(run: Run) -> Row:
+    return {"loss": float(token_scores(run.translator, unseen_pairs(run.config.data))[0].mean())}
+
+
+def translate(translator: Translator, pairs: Sequence[Pair]) -> list[str]:
+    return translator.translate([source for source, _ in pairs], beam=1)
+
+
+def bleu(hypotheses: Sequence[str], pairs: Sequence[Pair]) -> float:
+    return training.score_translations(hypotheses, [target for _, target in pairs])["bleu"]
+
+
+def greedy_bleu(run: Run) -> Row:
+    pairs = unseen_pairs(run.config.data)
+    return {"bleu": bleu(translate(run.translator, pairs), pairs)}
+
+
+def probed(run: Run, statistic: str, reduce: Any = np.mean) -> list[float]:
+    """A statistic at each probed step, reduced over all heads of all layers."""
+    lines = (line["attention"].values() for line in run.metrics if "attention" in line)
+    return [float(reduce(np.array([site[statistic] for site in sites], float))) for sites in lines]
+
+
+@jax.jit
+def _score(model: SequenceModel, source: Sequences, inputs: Sequences, target: Sequences) -> tuple[Any, Any]:
+    logits = model(source, inputs)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, target.ids), logits.argmax(axis=-1) == target.ids

@@ -1,0 +1,48 @@
+"""How much weight parks on tokens that mean nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from attention_jax import analysis
+from attention_jax.decoding import Translator
+from experiments.harness.corpora import Pair
+from experiments.harness.lab import Row
+from experiments.maps.words import word_class, word_of_each
+
+_SENTENCES, _PASSAGES, _PASSAGE_TOKENS = 200, 8, 128
+
+
+def in_translation(translator: Translator, pairs: Sequence[Pair], prefix: str = "") -> Row:
+    """Medians over the references' tokens, in the last layer's cross-attention as the mean of heads.
+
+    "sink" is the weight on the prefix, a final full stop and the end token together. A row need not sum to one, so
+    "share" gives it as a part of the row's "total".
+    """
+    sources, targets = zip(*pairs[:_SENTENCES], strict=True)
+    prefix_tokens = len(translator.encode(prefix)) - 1
+    parts, classes = [], []
+    for trace in analysis.trace(translator, sources, targets, prefix=prefix):
+        weights = trace.weights("cross", layer=-1)
+        stop = weights[:, -2] * (trace.source[-2].strip() == ".")
+        parts.append([weights[:, :prefix_tokens].sum(axis=1), stop, weights[:, -1], weights.sum(axis=1)])
+        classes += map(word_class, word_of_each(trace.outputs))
+    on_prefix, on_stop, on_end, total = np.concatenate(parts, axis=1)
+    sink, kinds = on_prefix + on_stop + on_end, np.array(classes)
+    masses = {"prefix": on_prefix, "stop": on_stop, "end": on_end, "sink": sink, "total": total, "share": sink / total}
+    words = kinds.astype(bool)
+    return (
+        {name: np.median(mass[words]) for name, mass in masses.items()}
+        | {f"sink_{kind}": np.median(sink[kinds == kind]) for kind in ("function", "content")}
+        | {"most_on_end": on_end[words].max()}
+    )
+
+
+def on_first_token(translator: Translator, pairs: Sequence[Pair]) -> list[Row]:
+    """The decoder's mean self-attention to the first of 128 tokens, by layer, over passages of running text."""
+    tokenizer, sources = translator.tokenizer, [source for source, _ in pairs]
+    texts = [" ".join(sources[start::_PASSAGES][:_PASSAGE_TOKENS]) for start in range(min(_PASSAGES, len(pairs)))]
+    passages = [tokenizer.decode(ids[:_PASSAGE_TOKENS]) for ids in tokenizer.encode(texts)]
+    traces = analysis.trace(translator, passages, beam=1)
+    masses = np.mean([analysis.sink_mass(trace.maps["decoder"], [0]) for trace in traces], axis=(0, 2))
+    return [{"layer": layer, "mass": mass} for layer, mass in enumerate(masses)]

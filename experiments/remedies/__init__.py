@@ -1,0 +1,1 @@
+"""How each remedy for large logits bears a wrong learning rate."""

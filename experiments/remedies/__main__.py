@@ -1,0 +1,45 @@
+"""python -m experiments.remedies [--smoke] [--workdir=W]"""
+
+import numpy as np
+
+from experiments.harness import measures
+from experiments.harness.lab import Lab, Row, Run, attention, conduct
+
+# The range of Wortsman et al. (2023).
+RATES = (3e-4, 3e-3, 3e-2, 3e-1)
+SCALES = {
+    "No scale": attention(scorer="dot"),
+    "1/√d": attention(scorer="scaled_dot"),
+    "Scale in the initializer": attention(scorer="dot", scale_in_init=True),
+    "μP, 1/d": attention(scorer="mup_dot"),
+}
+ADDITIONS = {
+    "QK-norm": attention(qk_norm=True),
+    "Soft-cap": attention(soft_cap=50),
+    "σReparam": attention(sigma_reparam=True),
+    "QK-clip": attention(qk_clip=100),
+    "Scalable softmax": attention(normalizer="scalable_softmax", learn_normalizer=True),
+    "Sink logit": attention(normalizer="softmax_with_sink", learn_normalizer=True),
+    "Sigmoid": attention(normalizer="sigmoid"),
+    "1.5-entmax": attention(normalizer="entmax15"),
+    "Output gate": attention(output_gate=True),
+}
+
+
+def stability(run: Run) -> Row:
+    return measures.loss(run) | {
+        "first_loss": run.metrics[0]["loss"],
+        "max_logit": measures.probed(run, "max_logit", np.max)[-1],
+        "entropy": measures.probed(run, "entropy")[-1],
+    }
+
+
+def experiment(lab: Lab) -> None:
+    """The additions go on top of 1/√d, as they are published. The second sweep tries them in its place."""
+    recipe = "grammar_transformer"
+    lab.sweep("rates", recipe, {"remedy": SCALES | ADDITIONS}, stability, rates=RATES, choose_rate=False)
+    lab.sweep("unscaled", recipe, {"remedy": ADDITIONS}, stability, settings=SCALES["No scale"], rates=RATES[1:2])
+
+
+if __name__ == "__main__":
+    conduct("remedies", experiment)

@@ -1,0 +1,90 @@
+"""python -m experiments.scaling [--smoke] [--workdir=W] [--data=DIR]"""
+
+import jax
+import numpy as np
+
+from attention_jax import probes, studies
+from attention_jax.decoding import Translator
+from experiments.harness import corpora, measures
+from experiments.harness.lab import Lab, Row, Run, attention, conduct, levels
+from experiments.scaling import retrieval
+
+SCALES = {"scaled": attention(scorer="scaled_dot"), "unscaled": attention(scorer="dot")}
+GRID = {
+    "depth": {depth: {"model.encoder_layers": depth, "model.decoder_layers": depth} for depth in (1, 2)},
+    "head_size": levels("model.head_dim", 4, 16, 64, 256),
+    "scale": SCALES,
+}
+RATES = {"adam": (3e-3, 1e-2), "sgd": (0.3, 1.0)}
+HEADS = {"4 × 32": {"model.num_heads": 4}, "1 × 128": {"model.num_heads": 1}}
+
+
+def at_initialization() -> list[Row]:
+    study = studies.saturation_study()
+    return [{key: study[key] for key in ("claims", "head_dims", "arms", "worked")}]
+
+
+def loss_and_growth(run: Run) -> Row:
+    first = {f"first_{name}": measures.probed(run, name)[0] for name in ("saturated", "starved")}
+    curves = {name: measures.probed(run, name) for name in ("logit_std", "entropy", "query_norm", "key_norm")}
+    steps = [line["step"] for line in run.metrics if "attention" in line]
+    return measures.loss(run) | first | curves | {"steps": steps}
+
+
+def translation_quality(run: Run) -> Row:
+    """With two signs of output that looks normal: its length, and that it differs from sentence to sentence."""
+    pairs = corpora.unseen_pairs(run.config.data)
+    hypotheses = measures.translate(run.translator, pairs)
+    return {
+        "bleu": measures.bleu(hypotheses, pairs),
+        "length_ratio": sum(len(x.split()) for x in hypotheses) / sum(len(x.split()) for _, x in pairs),
+        "distinct": len(set(hypotheses)) / len(hypotheses),
+        "last_starved": measures.probed(run, "starved")[-1],
+    }
+
+
+def retrieval_toy(lab: Lab) -> list[Row]:
+    accuracy = jax.jit(retrieval.accuracy, static_argnums=2)
+    return [
+        {"scale": name, "seed": seed, "accuracy": accuracy(scale, seed, 1 if lab.smoke else 900)}
+        for name, scale in zip(SCALES, (retrieval.SIZE**-0.5, 1.0), strict=True)
+        for seed in lab.seeds
+    ]
+
+
+def trained_scores(translator: Translator, pairs: list[corpora.Pair]) -> list[Row]:
+    """Each layer's spread of logits, position bias included, and how large W_K is beside W_Q."""
+    source, inputs, _ = measures.batch_of(translator, [(corpora.T5_PREFIX + source, x) for source, x in pairs[:32]])
+    _, sites = jax.jit(probes.observe(lambda model, *batch: model.features(*batch)))(translator.model, source, inputs)
+    norms = probes.projection_norms(translator.model)
+    return [
+        {
+            "site": site,
+            "head_size": translator.model.config.head_size,
+            "logit_std": np.mean(sites[site]["logit_std"]),
+            "key_over_query": np.linalg.norm(norms[site]["key"]) / np.linalg.norm(norms[site]["query"]),
+        }
+        for site in sites
+    ]
+
+
+def experiment(lab: Lab) -> None:
+    multi30k = lab.multi30k()
+    lab.once("initialization", at_initialization)
+    lab.once("retrieval", lambda: retrieval_toy(lab))
+    lab.once("t5", lambda: trained_scores(lab.pretrained(corpora.T5), corpora.read_pairs(multi30k, "test")))
+    for optimizer, rates in RATES.items():
+        settings = {"training.optimizer": optimizer}
+        lab.sweep(optimizer, "grammar_transformer", GRID, loss_and_growth, settings=settings, rates=rates)
+    lab.sweep(
+        "translation",
+        "multi30k_transformer",
+        {"heads": HEADS, "scale": SCALES},
+        translation_quality,
+        settings=corpora.english_to_french(multi30k),
+        rates=(1.5e-3, 4e-3),
+    )
+
+
+if __name__ == "__main__":
+    conduct("scaling", experiment)
