@@ -3,6 +3,7 @@
 `*B` batch axes, `T` queries, `S` keys, `N` query heads, `K` key heads, `H` head size.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,13 @@ from jax.typing import ArrayLike
 
 Scorer = Callable[[Array, Array], Array]
 Normalizer = Callable[[Array, Array | None], Array]
+
+
+def unwrap_partial(function: Callable[..., Array]) -> tuple[Callable[..., Array], dict]:
+    """The function inside a keyword-only `functools.partial`, and its keywords."""
+    if isinstance(function, functools.partial) and not function.args:
+        return function.func, function.keywords
+    return function, {}
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -33,11 +41,6 @@ def widen(x: ArrayLike) -> Array:
 def is_concrete(x: object) -> bool:
     """Whether the value is known while tracing, so that it can be checked."""
     return not isinstance(x, jax.core.Tracer)
-
-
-def divide_or_zero(numerator: Array, denominator: Array) -> Array:
-    """The quotient where the numerator vanishes with the denominator, with finite gradients there."""
-    return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
 def check_query_and_key(query: ArrayLike, key: ArrayLike, *, same_size: bool) -> tuple[Array, Array]:

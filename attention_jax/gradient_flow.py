@@ -16,6 +16,7 @@ from attention_jax.conventions import (
     repeat_heads,
     widen,
 )
+from attention_jax.numerics import safe_norm
 
 __all__ = ["Backward", "RowNorms", "backward"]
 
@@ -84,8 +85,8 @@ def backward(
     at_weights = jnp.where(visible, scorers.dot(upstream, value), 0)
     at_logits = jacobian.vjp(normalizer, logits, at_weights, mask)
     at_query = scale * composition.mix(at_logits, repeat_heads(key, shape[-3]))
-    weights_norm = jacobian.safe_norm(stats.center_rows(at_weights, visible))
-    logits_norm = jacobian.safe_norm(at_logits)
+    weights_norm = safe_norm(stats.center_rows(at_weights, visible))
+    logits_norm = safe_norm(at_logits)
     return Backward(
         weights=at_weights,
         logits=at_logits,
@@ -93,10 +94,10 @@ def backward(
         key=scale * to_keys(at_logits, query),
         value=to_keys(normalizer(logits, mask), upstream),
         rows=RowNorms(
-            output=jnp.swapaxes(jacobian.safe_norm(upstream), -1, -2),
+            output=jnp.swapaxes(safe_norm(upstream), -1, -2),
             weights=weights_norm,
             logits=logits_norm,
-            query=jnp.swapaxes(jacobian.safe_norm(at_query), -1, -2),
+            query=jnp.swapaxes(safe_norm(at_query), -1, -2),
             starved=logits_norm < stats.STARVED_BELOW * weights_norm,
         ),
     )

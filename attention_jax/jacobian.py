@@ -4,7 +4,6 @@ Every built-in normalizer has J = diag(s) - c·ssᵀ. The textbook formulas subt
 holds nearly all the weight, so here 1 - p_max is always the sum of the other weights.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax import normalizers
-from attention_jax.conventions import Normalizer, check_mask, divide_or_zero, widen
+from attention_jax.conventions import Normalizer, check_mask, unwrap_partial, widen
 from attention_jax.normalizers import rows, smooth
+from attention_jax.numerics import divide_or_zero, is_top, safe_norm, safe_sqrt
 
 __all__ = ["matrix", "norm", "softmax_jacobian", "softmax_jacobian_norm", "softmax_vjp", "vjp"]
 
@@ -64,24 +64,6 @@ def norm(normalizer: Normalizer, logits: ArrayLike, mask: ArrayLike | None = Non
     if factors := _factorize(normalizer, logits, mask):
         return factors.norm()
     return safe_norm(jnp.moveaxis(_map_rows(safe_norm, normalizer, logits, mask), 0, -1))
-
-
-def safe_norm(x: Array) -> Array:
-    """The norm of the last axis, with no underflow in the squares and a finite gradient at zero."""
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True, initial=0))
-    return largest[..., 0] * safe_sqrt(jnp.sum(divide_or_zero(x, largest) ** 2, axis=-1))
-
-
-def safe_sqrt(x: Array) -> Array:
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
-
-
-def is_top(x: Array) -> Array:
-    """True at one largest entry of each row."""
-    keys = jax.lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1)
-    largest = jnp.max(x, axis=-1, keepdims=True, initial=-jnp.inf)
-    # Two plain reductions are several times faster on a CPU than an argmax.
-    return keys == jnp.max(jnp.where(x == largest, keys, 0), axis=-1, keepdims=True, initial=0)
 
 
 def _sum(x: Array) -> Array:
@@ -164,13 +146,6 @@ def _factorize(normalizer: Callable[..., Array], logits: Array, mask: ArrayLike 
         case normalizers.hardmax | normalizers.uniform:
             return _Factors(jnp.zeros_like(logits), competing=False)
     return None
-
-
-def unwrap_partial(function: Callable[..., Array]) -> tuple[Callable[..., Array], dict]:
-    """The function inside a keyword-only `functools.partial`, and its keywords."""
-    if isinstance(function, functools.partial) and not function.args:
-        return function.func, function.keywords
-    return function, {}
 
 
 def _map_rows(

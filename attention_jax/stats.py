@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import jacobian
-from attention_jax.conventions import check_mask, divide_or_zero, widen
+from attention_jax.conventions import check_mask, widen
+from attention_jax.numerics import divide_or_zero, is_top
 
 __all__ = ["HeadStats", "RowStats", "concentration", "effective_keys", "entropy", "per_head"]
 
@@ -43,7 +43,7 @@ def entropy(weights: ArrayLike) -> Array:
     """
     weights = widen(weights)
     shares = divide_or_zero(weights, jnp.sum(weights, axis=-1, keepdims=True))
-    others = jnp.where(jacobian.is_top(shares), 0, shares)
+    others = jnp.where(is_top(shares), 0, shares)
     rest = jnp.sum(others, axis=-1)
     # The top share rounds to 1 long before its term stops mattering, so its logarithm comes from the others.
     top_term = (1 - rest) * jnp.log1p(-jnp.clip(rest, 0, None))

@@ -43,7 +43,7 @@ class _Bucket(NamedTuple):
 
 
 class Batcher:
-    """Makes batches of about `batch_tokens` tokens on their wider side, padding included, in at most `shapes` shapes."""
+    """Makes batches of about `batch_tokens` tokens on their wider side, padding included, in up to `shapes` shapes."""
 
     def __init__(self, pairs: EncodedPairs, *, batch_tokens: int, pack: bool, shapes: int):
         self._pairs, self._pack = pairs, pack

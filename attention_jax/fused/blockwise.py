@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax.conventions import divide_or_zero
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Exponentials, Measured, lowest_for_empty, ratio_to
+from attention_jax.fused.row_sums import Exponentials, Measured
 from attention_jax.fused.tiling import Block, Corner, Tiling, indices
-from attention_jax.normalizers.rows import minus_top
+from attention_jax.numerics import divide_or_zero, lowest_for_empty, minus_top, ratio_to
 from attention_jax.products import matmul
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "scale", "soft_cap", "sink_logits")

@@ -9,7 +9,8 @@ from jax import Array
 from attention_jax import composition, masks, normalizers, scorers
 from attention_jax.conventions import Scorer, repeat_heads
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Exponentials, Measured, lowest_for_empty
+from attention_jax.fused.row_sums import Exponentials, Measured
+from attention_jax.numerics import lowest_for_empty
 from attention_jax.products import batched_product
 
 

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax.conventions import divide_or_zero
 from attention_jax.jacobian import norm_from_sums
-from attention_jax.normalizers.rows import minus_top
+from attention_jax.numerics import divide_or_zero, lowest_for_empty, minus_top, ratio_to
 from attention_jax.stats import RowStats
 
 _MAGNIFIER = 2.0**50
@@ -139,13 +138,3 @@ class Measured(NamedTuple):
             self.sums and other.sums and self.sums.merge(other.sums),
             self.moments and other.moments and self.moments.merge(other.moments),
         )
-
-
-def lowest_for_empty(top: Array) -> Array:
-    """A finite number to subtract from a row whose top is -inf."""
-    return jnp.maximum(top, jnp.finfo(top.dtype).min)
-
-
-def ratio_to(low: Array, high: Array) -> Array:
-    """exp(low - high), and 0 where `low` is -inf."""
-    return jnp.exp(low - lowest_for_empty(high))

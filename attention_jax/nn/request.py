@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax import composition, masks, normalizers, scorers
-from attention_jax.conventions import Normalizer, Scorer, logits_shape
+from attention_jax.conventions import Normalizer, Scorer, logits_shape, unwrap_partial
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
-from attention_jax.jacobian import unwrap_partial
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,18 +28,6 @@ def row_shift(masked: Array) -> Array:
     return jnp.where(largest == -jnp.inf, 0, largest)
 
 
-@jax.custom_jvp
-def minus_top(logits: Array, top: Array) -> Array:
-    """z - top, for a constant top, and exactly 0 at the top key.
-
-    A compiler may fuse scale · z - top into one rounding, which for a huge logit is off by enough to overflow exp.
-    """
-    return jnp.where(logits >= top, 0, logits - top)
-
-
-minus_top.defjvp(lambda primals, tangents: (minus_top(*primals), tangents[0]))
-
-
 def count_visible(visible: Array, dtype: jnp.dtype) -> Array:
     """The n of each row [..., 1], and 1 for an empty row, so that it can divide or enter a logarithm."""
     return jnp.maximum(jnp.sum(visible, axis=-1, keepdims=True, dtype=dtype), 1)

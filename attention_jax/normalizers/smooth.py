@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import divide_or_zero
-from attention_jax.normalizers.rows import count_visible, masked_logits, minus_top, per_row, row_shift, visible_logits
+from attention_jax.normalizers.rows import count_visible, masked_logits, per_row, row_shift, visible_logits
+from attention_jax.numerics import divide_or_zero, minus_top
 
 
 def softmax(logits: ArrayLike, mask: ArrayLike | None = None) -> Array:

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import divide_or_zero, is_concrete
-from attention_jax.normalizers.rows import count_visible, masked_logits, minus_top, per_row, row_shift
+from attention_jax.conventions import is_concrete
+from attention_jax.normalizers.rows import count_visible, masked_logits, per_row, row_shift
+from attention_jax.numerics import divide_or_zero, minus_top
 
 # Both closed forms give zero to anything over 1 below the row's top, so lower values can be raised to this.
 _FLOOR = -2.0

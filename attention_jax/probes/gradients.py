@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import jacobian, stats
+from attention_jax import stats
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request, attend_densely
+from attention_jax.numerics import safe_norm
 from attention_jax.probes import rows, sites, tally
 from attention_jax.probes.projections import projection_norms
 
@@ -69,7 +70,7 @@ def position_gradients(fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
         value, gradient = jax.value_and_grad(lambda x: fn(model, source._replace(perturbation=x), *args, **kwargs))(
             zeros
         )
-        return value, jacobian.safe_norm(gradient)
+        return value, safe_norm(gradient)
 
     return probed
 

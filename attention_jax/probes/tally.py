@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from attention_jax import stats
-from attention_jax.conventions import divide_or_zero
 from attention_jax.fused.row_sums import Moments
+from attention_jax.numerics import divide_or_zero
 
 QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 # Norms from 1e-30 to 1e6, in bins 15% wide. The first and last bins take all that lies beyond.

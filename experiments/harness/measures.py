@@ -24,7 +24,7 @@ def batch_of(translator: Translator, pairs: Sequence[Pair]) -> tuple[Sequences, 
 
 
 def token_scores(translator: Translator, pairs: Sequence[Pair]) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
-    """Each target token's loss in nats, and whether it is the likeliest, given the true tokens before it. [pairs, T]."""
+    """Each target token's loss in nats, and whether it is the likeliest, given the tokens before it. [pairs, T]."""
     whole, scores = batch_of(translator, pairs), []
     for start in range(0, len(pairs), _BATCH):
         # The last batch wraps around, so that there is one shape to compile.
