@@ -37,7 +37,7 @@ def test_the_api_reference_has_every_export():
         for path in ROOT.glob("attention_jax/**/*.py")
         if "\n__all__" in path.read_text()
     }
-    assert set(modules) == exporting - {"attention_jax.fused"}
+    assert set(modules) == exporting
     for module in modules:
         for name in set(importlib.import_module(module).__all__) - {"__version__"}:
             assert f"{module}.{name}" in modules or re.search(rf"`{name}\b", section("api.md", module)), name

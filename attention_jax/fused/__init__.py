@@ -1,13 +1,13 @@
 """Scaled dot-product attention that need not hold its weights."""
 
+from typing import Any
+
 from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 from attention_jax.stats import RowStats
-
-__all__ = ["attention_with_stats", "dot_product_attention"]
 
 
 def dot_product_attention(
@@ -49,22 +49,7 @@ def dot_product_attention(
     Returns:
         The output [*B,T,N,Hv], in the value's type.
     """
-    problem = Problem.build(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_offset=query_offset,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        soft_cap=soft_cap,
-        sink_logits=sink_logits,
-    )
-    return dispatch.solve(problem, implementation)
+    return dispatch.solve(_problem(**locals()), implementation)
 
 
 def attention_with_stats(
@@ -89,7 +74,10 @@ def attention_with_stats(
     They are `entropy`, `max_weight`, `max_logit`, `logsumexp` and `jacobian_norm`, and stay accurate in saturated
     rows. They are measurements, so no gradient flows through them; the output's gradient is the usual one.
     """
-    options = dict(locals())
-    del options["implementation"]
-    output, rows, _ = dispatch.solve_with_stats(Problem.build(**options), implementation)
+    output, rows, _ = dispatch.solve_with_stats(_problem(**locals()), implementation)
     return output, rows
+
+
+def _problem(*, implementation: str | None, **arguments: Any) -> Problem:
+    """Takes a public function's arguments whole, so that none can be left out on the way."""
+    return Problem.build(**arguments)

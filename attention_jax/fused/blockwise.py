@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Exponentials, Measured
+from attention_jax.fused.row_sums import Detail, Exponentials, Measured
 from attention_jax.fused.tiling import Block, Corner, Tiling, indices
 from attention_jax.numerics import divide_or_zero, lowest_for_empty, minus_top, ratio_to
 from attention_jax.products import matmul
@@ -44,19 +44,19 @@ class _Forward(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("detail", "tiling", "recompute"))
-def attend(problem: Problem, detail: int, tiling: Tiling, *, recompute: bool) -> tuple[Array, Measured]:
+def attend(problem: Problem, detail: Detail, tiling: Tiling, *, recompute: bool) -> tuple[Array, Measured]:
     """Without `recompute` there is no custom backward rule: `jvp` works, but `grad` stores every block."""
     queries = problem.query.shape[1]
     output, measured = (_recomputing if recompute else _plain)(tiling, detail, tiling.pad(problem))
     return output[:, :queries].astype(problem.value.dtype), jax.tree.map(lambda x: x[..., :queries], measured)
 
 
-def _plain(tiling: Tiling, detail: int, problem: Problem) -> tuple[Array, Measured]:
+def _plain(tiling: Tiling, detail: Detail, problem: Problem) -> tuple[Array, Measured]:
     result = _forward(tiling, detail, problem)
     return result.output, result.measured
 
 
-def _forward(tiling: Tiling, detail: int, problem: Problem) -> _Forward:
+def _forward(tiling: Tiling, detail: Detail, problem: Problem) -> _Forward:
     batch, heads, queries, keys = problem.logits_shape
     dtype, size = problem.dtype, problem.value.shape[-1]
 
@@ -89,12 +89,12 @@ def _forward(tiling: Tiling, detail: int, problem: Problem) -> _Forward:
     return tiling.over_tiles(problem, visit_tile, empty)
 
 
-def _forward_for_backward(tiling: Tiling, detail: int, problem: Problem) -> tuple[tuple[Array, Measured], Any]:
+def _forward_for_backward(tiling: Tiling, detail: Detail, problem: Problem) -> tuple[tuple[Array, Measured], Any]:
     result = _forward(tiling, detail, problem)
     return (result.output, result.measured), (problem, result._replace(measured=Measured()))
 
 
-def _backward(tiling: Tiling, detail: int, residuals: tuple[Problem, _Forward], cotangents: Any) -> tuple[Problem]:
+def _backward(tiling: Tiling, detail: Detail, residuals: tuple[Problem, _Forward], cotangents: Any) -> tuple[Problem]:
     """With weights p = e / total and G at the output O: dZ = p ⊙ (G Vᵀ - G·O), dQ = dZ K, dK = dZᵀ Q, dV = pᵀ G."""
     (problem, forward), dtype = residuals, residuals[0].dtype
     queries, keys = problem.query.shape[1], problem.key.shape[1]

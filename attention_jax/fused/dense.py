@@ -9,12 +9,12 @@ from jax import Array
 from attention_jax import composition, masks, normalizers, scorers
 from attention_jax.conventions import Scorer, repeat_heads
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Exponentials, Measured
+from attention_jax.fused.row_sums import Detail, Exponentials, Measured
 from attention_jax.numerics import lowest_for_empty
 from attention_jax.products import batched_product
 
 
-def attend(problem: Problem, detail: int) -> tuple[Array, Measured]:
+def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
     shape = problem.logits_shape
     limits = problem.within_limits(jnp.arange(shape[2]), jnp.arange(shape[3]))
     bias, mask = composition.resolve_visibility(shape, problem.bias, masks.combine(problem.mask, limits))

@@ -8,7 +8,7 @@ from jax import Array
 from attention_jax.errors import check_choice
 from attention_jax.fused import blockwise, cudnn, dense
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Measured, Moments
+from attention_jax.fused.row_sums import Detail, Measured, Moments
 from attention_jax.fused.tiling import Tiling
 from attention_jax.stats import RowStats
 
@@ -29,20 +29,20 @@ def choose(problem: Problem) -> str:
 
 
 def solve(problem: Problem, implementation: str | None) -> Array:
-    return _run(problem, implementation, 0)[0]
+    return _run(problem, implementation, Detail.NOTHING)[0]
 
 
 def solve_with_stats(
     problem: Problem, implementation: str | None, *, moments: bool = False
 ) -> tuple[Array, RowStats, Moments | None]:
-    output, measured = _run(problem, implementation, 2 if moments else 1)
+    output, measured = _run(problem, implementation, Detail.MOMENTS if moments else Detail.SUMS)
     assert measured.sums is not None
     sinks = problem.sink_logits
     sinks = None if sinks is None else sinks.reshape((1,) * len(problem.batch_shape) + (-1, 1))
     return output, jax.lax.stop_gradient(measured.sums.statistics(sinks)), measured.moments
 
 
-def _run(problem: Problem, implementation: str | None, detail: int) -> tuple[Array, Measured]:
+def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple[Array, Measured]:
     name = choose(problem) if implementation is None else implementation
     check_choice("implementation", name, IMPLEMENTATIONS)
     if name == "cudnn":

@@ -1,5 +1,6 @@
 """Statistics of a softmax row from a few sums, which can be gathered block by block."""
 
+import enum
 from typing import NamedTuple
 
 import jax
@@ -116,6 +117,14 @@ class RowSums(NamedTuple):
         return RowStats(entropy, max_weight, self.top, logsumexp, norm)
 
 
+class Detail(enum.IntEnum):
+    """How much to gather about rows. Each level includes the one before it."""
+
+    NOTHING = 0
+    SUMS = 1
+    MOMENTS = 2
+
+
 class Measured(NamedTuple):
     """What a back end gathers about rows besides their output. A part that nobody asked for is None."""
 
@@ -123,15 +132,16 @@ class Measured(NamedTuple):
     moments: Moments | None = None
 
     @classmethod
-    def of(cls, logits: Array, row: Exponentials, detail: int) -> "Measured":
-        """`detail` is how many of the parts to gather."""
+    def of(cls, logits: Array, row: Exponentials, detail: Detail) -> "Measured":
         logits, row = jax.lax.stop_gradient((logits, row))
-        return cls(RowSums.of(logits, row) if detail > 0 else None, Moments.of(logits) if detail > 1 else None)
+        return cls(
+            RowSums.of(logits, row) if detail else None, Moments.of(logits) if detail == Detail.MOMENTS else None
+        )
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: jnp.dtype, detail: int) -> "Measured":
+    def empty(cls, shape: tuple[int, ...], dtype: jnp.dtype, detail: Detail) -> "Measured":
         moments = Moments(*[jnp.zeros(shape, dtype)] * 3)
-        return cls(RowSums.empty(shape, dtype) if detail > 0 else None, moments if detail > 1 else None)
+        return cls(RowSums.empty(shape, dtype) if detail else None, moments if detail == Detail.MOMENTS else None)
 
     def merge(self, other: "Measured") -> "Measured":
         return Measured(
