@@ -1,12 +1,17 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that neither a crash, a full disk nor a second writer can spoil one."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
+
+from attention_jax.errors import InputError
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:
@@ -29,6 +34,20 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other runs out. The system frees the lock however the process ends."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, but a work directory is needed")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by another run") from None
+    with held:
+        yield
 
 
 def to_json(data: Any, *, indent: int | None = None) -> str:

@@ -31,7 +31,8 @@ def study_saturation(flags: FlagValues) -> None:
     """Test seven claims about 1/√d at initialization, with no training; write the same two files."""
     from attention_jax import studies
     from attention_jax.report import saturation
-    from attention_jax.training.workdir import Workdir, exclusive
+    from attention_jax.storage import exclusive
+    from attention_jax.training.workdir import Workdir
 
     folder = Path(flags.workdir)
     if Workdir(folder).holds_run() or _study_settings(flags.workdir):
@@ -91,7 +92,7 @@ def _study_settings(workdir: str) -> dict[str, Any] | None:
     """The settings of a scaling study that was begun in this folder: those of its first scaled run."""
     from attention_jax.training.workdir import Workdir
 
-    runs = [Workdir(record.parent).settings() for record in Path(workdir).glob("scaled/seed*/run.json")]
+    runs = [run.settings() for run in Workdir(workdir).study_runs("scaled")]
     return min(runs, key=lambda settings: settings["training.seed"], default=None)
 
 

@@ -3,7 +3,6 @@
 import abc
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -62,11 +61,3 @@ class SequenceModel(nnx.Module):
     @abc.abstractmethod
     def reorder(self, state: Any, parents: Array) -> Any:
         """Lets hypothesis k of each sentence continue from its hypothesis `parents[b, k]`."""
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Names such as "encoder.blocks.0.mlp.up.kernel", which do not depend on how Flax wraps a parameter."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }

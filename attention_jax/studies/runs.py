@@ -15,8 +15,8 @@ from attention_jax.training.workdir import Workdir
 
 def summarize_runs(workdirs: Sequence[str | os.PathLike]) -> list[dict[str, Any]]:
     """Each run's name, config, corpus, versions and `curves`. A study's folder stands for all the runs in it."""
-    paths = [path for folder in map(Path, workdirs) for path in _runs_in(folder)]
-    return [{"name": str(path), **Workdir(path).record(), **curves(path)} for path in paths]
+    runs = [run for folder in map(Workdir, workdirs) for run in folder.study_runs() or [folder]]
+    return [{"name": str(run.path), **run.record(), **curves(run.path)} for run in runs]
 
 
 def curves(workdir: Path) -> dict[str, Any]:
@@ -58,7 +58,3 @@ def _over_sites(sites: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     if "query_gradient" in sites[0]:
         overall["query_gradient"] = np.sqrt(np.sum([site["query_gradient"] ** 2 for site in sites], axis=(0, 2)))
     return overall | {"histograms": np.sum([site["histograms"] for site in sites], axis=0)}
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    return sorted(record.parent for record in folder.glob("*/seed*/run.json")) or [folder]

@@ -11,7 +11,7 @@ from attention_jax import gradient_flow, jacobian, normalizers, scorers, stats
 from attention_jax.composition import attend_single_head
 from attention_jax.errors import InputError
 from attention_jax.studies.claims import judge_claims
-from attention_jax.training.workdir import FORMAT_VERSION, versions
+from attention_jax.training.provenance import FORMAT_VERSION, versions
 
 HEAD_DIMS = (8, 64, 512, 4096)
 # Independent sets of keys, queries for each, and keys in a set; then the same for the one wide set.

@@ -12,12 +12,14 @@ from attention_jax import analysis
 from attention_jax.data.corpus import Corpus, is_generated, load_corpus
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
+from attention_jax.storage import exclusive
 from attention_jax.studies.findings import scaling_findings
 from attention_jax.studies.runs import curves
 from attention_jax.training import Config, Diverged, train
 from attention_jax.training.evaluation import score_validation
+from attention_jax.training.provenance import FORMAT_VERSION, versions
 from attention_jax.training.settings import to_settings
-from attention_jax.training.workdir import FORMAT_VERSION, Workdir, exclusive, versions
+from attention_jax.training.workdir import Workdir
 
 ARMS = {"scaled": "scaled_dot", "unscaled": "dot"}
 MAX_SEEDS = 100
@@ -37,7 +39,7 @@ def scaling_study(config: Config, workdir: str | os.PathLike, *, seeds: int = 1)
     if Workdir(folder).holds_run():
         raise InputError(f"{folder} holds a single run; choose another work directory")
     plan = {
-        (arm, seed): (_arm_config(config, scorer, seed), folder / arm / f"seed{seed}")
+        (arm, seed): (_arm_config(config, scorer, seed), Workdir(folder).study_run(arm, seed).path)
         for seed in range(config.training.seed, config.training.seed + seeds)
         for arm, scorer in ARMS.items()
     }

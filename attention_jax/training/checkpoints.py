@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from attention_jax.errors import InputError, unknown
-from attention_jax.models.sequence_model import named_leaves
+from attention_jax.nn.parameters import named_leaves
 from attention_jax.storage import sync
 from attention_jax.training.config import TrainingConfig
 

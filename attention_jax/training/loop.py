@@ -5,14 +5,10 @@ import dataclasses
 import logging
 import math
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from attention_jax.data.batches import Batch, Cursor
 from attention_jax.data.corpus import Corpus, load_corpus
@@ -21,33 +17,19 @@ from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.progress import progress_bar
-from attention_jax.storage import to_json, write_atomically
+from attention_jax.storage import exclusive, to_json, write_atomically
 from attention_jax.training.checkpoints import Progress
 from attention_jax.training.config import Config
 from attention_jax.training.devices import Devices
+from attention_jax.training.divergence import Diverged, describe_divergence
 from attention_jax.training.inputs import learn_vocabulary, make_batcher
 from attention_jax.training.learner import Learner
 from attention_jax.training.metrics_log import MetricsLog, summary_writer
+from attention_jax.training.signals import Interrupted, deferred_signals
 from attention_jax.training.step import StepResult
-from attention_jax.training.workdir import Workdir, exclusive
+from attention_jax.training.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
-
-
-class Diverged(FloatingPointError):
-    """The loss or the gradient was not finite at `step`. `translator` has the parameters from just before it."""
-
-    def __init__(self, message: str, step: int, translator: Translator):
-        super().__init__(message)
-        self.step, self.translator = step, translator
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it had saved a checkpoint."""
-
-    def __init__(self, message: str, signal_number: int):
-        super().__init__(message)
-        self.signal_number = signal_number
 
 
 def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training") -> Translator:
@@ -60,7 +42,7 @@ def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training"
     devices, directory, corpus = Devices(), Workdir(workdir), load_corpus(config.data)
     with exclusive(directory.path) if devices.is_first else contextlib.nullcontext():
         run = _Run(config, corpus, directory, devices)
-        with contextlib.closing(run), _deferred_signals(devices.is_alone) as signals:
+        with contextlib.closing(run), deferred_signals(devices.is_alone) as signals:
             run.take_steps(label, signals)
         return run.translator()
 
@@ -186,44 +168,9 @@ class _Run:
 
     def _diverged(self, step: int, batch: Batch) -> Diverged:
         attention, path = jax.device_get(self.learner.observe(batch)), self.directory.path / "divergence.json"
-        message = f"the loss or its gradient is not finite at step {step}"
-        if attention:
-            site = max(attention, key=lambda site: np.nan_to_num(attention[site]["max_logit"], nan=np.inf).max())
-            worst = attention[site]
-            message += (
-                f"; {site} has a largest logit of {worst['max_logit'].max():.3g}, entropy "
-                f"{worst['entropy'].mean():.3g} and {worst['saturated'].mean():.0%} saturated rows (all heads: {path})"
-            )
+        message = describe_divergence(step, attention, path)
         if self.devices.is_first:
             write_atomically(path, to_json({"step": step, "attention": attention}))
             saved = self.directory.checkpoints.steps()
             message += f"; the checkpoint of step {saved[-1]} is kept" if saved else "; no checkpoint was due yet"
         return Diverged(message, step, self.translator())
-
-
-@contextlib.contextmanager
-def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
-    """Notes a first Ctrl-C or SIGTERM, so that the loop can save before it stops. A second one acts at once.
-
-    Several processes would have to agree on a step, so there a signal simply ends the run at its last checkpoint.
-    """
-    received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if enabled and in_main_thread}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    for number in previous:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-    if received:
-        raise Interrupted("stopped after the last step; run again to finish", received[0])

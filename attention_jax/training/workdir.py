@@ -3,19 +3,12 @@
 It holds no pickle and no path that loading needs, so it can be moved and shared.
 """
 
-import contextlib
 import hashlib
-import importlib.metadata
 import json
 import logging
 import os
-import platform
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import filelock
-import jax
 
 from attention_jax.data.corpus import Corpus
 from attention_jax.data.text import missing_file
@@ -24,10 +17,9 @@ from attention_jax.errors import InputError
 from attention_jax.storage import to_json, write_atomically
 from attention_jax.training.checkpoints import Checkpoints
 from attention_jax.training.config import Config
+from attention_jax.training.provenance import FORMAT_VERSION, versions
 from attention_jax.training.settings import Settings, to_settings
-from attention_jax.version import __version__
 
-FORMAT_VERSION = 1
 # These change no parameter. The corpus is compared by its content, so it may move or be saved another way.
 _FREE_ON_RESUME = {
     *("data.path", "data.source", "data.target", "data.encoding"),
@@ -46,13 +38,20 @@ class Workdir:
     def holds_run(self) -> bool:
         return self._record.exists()
 
+    def study_run(self, arm: str, seed: int) -> "Workdir":
+        """Where a study in this folder keeps one of its runs."""
+        return Workdir(self.path / arm / f"seed{seed}")
+
+    def study_runs(self, arm: str = "*") -> list["Workdir"]:
+        return [Workdir(record.parent) for record in sorted(self.path.glob(f"{arm}/seed*/run.json"))]
+
     def record(self) -> dict[str, Any]:
         """The format version, the flat config, the corpus's description and hash, and the library versions."""
         if not self.path.exists():
             raise missing_file(self.path)
         if not self.holds_run():
-            inner = sorted(str(record.parent) for record in self.path.glob("*/*/run.json"))
-            raise InputError(f"{self.path} holds no run" + (f"; its study has {', '.join(inner[:2])}" if inner else ""))
+            inner = ", ".join(str(run.path) for run in self.study_runs()[:2])
+            raise InputError(f"{self.path} holds no run" + (f"; its study has {inner}" if inner else ""))
         try:
             record = json.loads(self._record.read_bytes())
             version, *_ = (record[key] for key in ("format_version", "config", "corpus", "tokenizer_sha256"))
@@ -113,20 +112,6 @@ class Workdir:
         write_atomically(self._record, to_json(record, indent=1))
 
 
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Creates the folder and keeps other runs out. The system frees the lock however the process ends."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, but a work directory is needed")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"{folder} is in use by another run") from None
-    with held:
-        yield
-
-
 def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
     """The lines of a run's metrics.jsonl. A last line that is still being written is left out."""
     path = Workdir(workdir).metrics
@@ -139,13 +124,3 @@ def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
         except ValueError:
             raise InputError(f"{path}, line {number}: is not valid JSON") from None
     return lines
-
-
-def versions() -> dict[str, str]:
-    libraries = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
-    return {
-        "attention_jax": __version__,
-        "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in libraries},
-        "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
-    }

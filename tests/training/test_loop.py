@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose
 from attention_jax import normalizers, training
 from attention_jax.errors import InputError
 from attention_jax.loading import load
+from attention_jax.storage import exclusive
 from attention_jax.training import checkpoints
 from attention_jax.training.learner import Learner
-from attention_jax.training.workdir import exclusive
 from tests.runs import assert_same_run, stored, tree_of
 
 
