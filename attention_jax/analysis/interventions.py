@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from attention_jax import normalizers
+from attention_jax.analysis.predictions import log_probabilities, total_variation
 from attention_jax.analysis.tracing import Trace
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
-from attention_jax.nn import Sequences
-from attention_jax.nn.request import Edited, Request
-from attention_jax.probes.sites import find_sites
+from attention_jax.nn.request import Request
+from attention_jax.probes.sites import find_sites, with_edits
 
 # {site: its heads, or None for all of them}
 Heads = Mapping[str, Sequence[int] | None]
@@ -58,24 +57,6 @@ def intervention_effect(
         "changed": jnp.argmax(before, axis=-1) != jnp.argmax(after, axis=-1),
     }
     return jax.device_get(effect)
-
-
-def with_edits(model: SequenceModel, edits: Mapping[str, Callable[[Request], Request]]) -> SequenceModel:
-    copy = nnx.clone(model)
-    for site, layer in find_sites(copy).items():
-        if site in edits:
-            layer.attention_fn = Edited(edits[site], layer.attention_fn)
-    return copy
-
-
-@jax.jit
-def log_probabilities(model: SequenceModel, source: Sequences | None, inputs: Sequences) -> Array:
-    """[T,V], for a batch of one."""
-    return jax.nn.log_softmax(model(source, inputs)[0])
-
-
-def total_variation(log_p: Array, log_q: Array) -> Array:
-    return jnp.sum(jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)), axis=-1) / 2
 
 
 def _change_heads(selected: np.ndarray, change: str, seed: int, request: Request) -> Request:

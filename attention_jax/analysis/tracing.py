@@ -1,19 +1,19 @@
 """Running a model on a sentence, and keeping every attention map with its tokens."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from attention_jax import probes
+from attention_jax.analysis.words import join_words, merge_words
 from attention_jax.data.text import tidy
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.probes.sites import find_sites
+from attention_jax.probes.sites import find_sites, in_layer_order, site_kind
 from attention_jax.progress import progress_bar
 
 MAX_WEIGHTS = 2**24
@@ -64,7 +64,7 @@ class Trace:
     ) -> tuple[list[str], list[str], np.ndarray]:
         """The words of a map's rows and columns, and its weights: a word's keys are summed, its queries averaged."""
         rows, columns = self.labels(kind)
-        return _words(rows), _words(columns), merge_words(self.weights(kind, layer, head), rows, columns)
+        return join_words(rows), join_words(columns), merge_words(self.weights(kind, layer, head), rows, columns)
 
     def model_inputs(self) -> tuple[Sequences | None, Sequences]:
         """The batch of one that gave these maps."""
@@ -123,29 +123,8 @@ def trace(
     ]
 
 
-def word_indices(tokens: Sequence[str]) -> np.ndarray:
-    """The number of the word that each token belongs to."""
-    return np.cumsum([index > 0 and token[:1].isspace() for index, token in enumerate(tokens)])
-
-
-def merge_words(weights: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
-    """Tokens to words on the last two axes. A word's keys are summed and its queries averaged: rows keep their sum."""
-    to_rows, to_columns = (np.eye(words[-1] + 1)[words] for words in map(word_indices, (rows, columns)))
-    return (to_rows / to_rows.sum(axis=0)).T @ weights @ to_columns
-
-
-def _words(tokens: Sequence[str]) -> list[str]:
-    groups = itertools.groupby(zip(word_indices(tokens), tokens, strict=True), key=lambda pair: pair[0])
-    return ["".join(token for _, token in group).strip() for _, group in groups]
-
-
-def site_kind(site: str) -> str:
-    return "cross" if site.endswith("cross_attention") else site.split(".")[0]
-
-
 def _sites_by_kind(model: SequenceModel) -> dict[str, list[str]]:
-    # Sorting by length first puts block 10 after block 9.
-    ordered = sorted(find_sites(model), key=lambda site: (len(site), site))
+    ordered = in_layer_order(find_sites(model))
     if not ordered:
         raise InputError("this model has no attention: its context is a fixed vector")
     kinds = {kind: [site for site in ordered if site_kind(site) == kind] for kind in ("encoder", "decoder", "cross")}

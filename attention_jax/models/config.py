@@ -112,6 +112,10 @@ class ModelConfig:
         return self.architecture in RECURRENT
 
     @property
+    def has_attention(self) -> bool:
+        return self.architecture != "rnn_none"
+
+    @property
     def is_decoder_only(self) -> bool:
         return self.encoder_layers == 0
 

@@ -5,7 +5,7 @@
 - Luong et al. 2015: the new state queries, and the attentional state is fed to the next step.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,17 +42,9 @@ class RecurrentModel(SequenceModel):
         self.cells = nnx.List(Cell(config.cell, in_dim, width, rngs=rngs) for in_dim in in_dims)
         self.feed = Dense(embedding if self.is_luong else width, self.cells[0].gate_dim, rngs=rngs)
         self.readout = Dense(2 * width + (0 if self.is_luong else embedding), embedding, use_bias=True, rngs=rngs)
+        sizes: dict[str, Any] = {"width": width, "memory_dim": width, "num_heads": config.num_heads}
         self.cross_attention = (
-            None
-            if config.architecture == "rnn_none"
-            else Attention(
-                config.attention,
-                width=width,
-                memory_dim=width,
-                num_heads=config.num_heads,
-                project=False,
-                rngs=rngs,
-            )
+            Attention(config.attention, **sizes, project=False, rngs=rngs) if config.has_attention else None
         )
 
     def features(self, source: Sequences | None, inputs: Sequences, *, rng: Array | None = None) -> Array:

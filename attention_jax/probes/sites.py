@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -29,6 +29,16 @@ def find_sites(model: nnx.Module) -> dict[str, Any]:
     }
 
 
+def in_layer_order(sites: Iterable[str]) -> list[str]:
+    # Sorting by length first puts block 10 after block 9.
+    return sorted(sites, key=lambda site: (len(site), site))
+
+
+def site_kind(site: str) -> str:
+    """Which of "encoder", "decoder" and "cross" a site of one of our models is."""
+    return "cross" if site.endswith("cross_attention") else site.split(".")[0]
+
+
 def rewire(model: Model, site_fn: SiteFn) -> Model:
     """A copy of the model in which every attention layer calls `site_fn`."""
     copy = nnx.clone(model)
@@ -40,6 +50,15 @@ def rewire(model: Model, site_fn: SiteFn) -> Model:
             layer.attention_fn = functools.partial(_like_stock, FlaxAttentionFn(attention_fn=attention_fn))
         else:
             layer.attention_fn = _beneath_edits(site, layer.attention_fn, attention_fn)
+    return copy
+
+
+def with_edits(model: Model, edits: Mapping[str, Callable[[Request], Request]]) -> Model:
+    """A copy of the model in which these sites change each request before they attend."""
+    copy = nnx.clone(model)
+    for site, layer in find_sites(copy).items():
+        if site in edits:
+            layer.attention_fn = Edited(edits[site], layer.attention_fn)
     return copy
 
 

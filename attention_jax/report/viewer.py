@@ -7,11 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from attention_jax import analysis
-from attention_jax.analysis.tracing import word_indices
+from attention_jax import analysis, stats
+from attention_jax.analysis.words import word_indices
 from attention_jax.errors import check_choice
 from attention_jax.report import figures
 from attention_jax.report.page import TEMPLATES
@@ -66,8 +67,7 @@ class Viewer:
         if not np.isfinite(weights).all():
             raise FloatingPointError(f"the {kind} attention weights are not finite")
         step, sinks = max(float(np.abs(weights).max()), 1.0) / _LEVELS, analysis.find_sinks(weights)
-        shares = np.abs(weights) / np.maximum(np.abs(weights).sum(axis=-1, keepdims=True), 1e-30)
-        entropy = -(shares * np.log(np.maximum(shares, 1e-30))).sum(axis=-1).mean(axis=-1)
+        entropy = np.asarray(jax.jit(stats.entropy)(weights)).mean(axis=-1)
         return {
             "name": kind,
             "shape": weights.shape,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attention_jax.analysis.tracing import site_kind
+from attention_jax.probes.sites import in_layer_order, site_kind
 from attention_jax.probes.tally import histogram_edges
 from attention_jax.training import read_metrics
 from attention_jax.training.workdir import Workdir
@@ -32,7 +32,7 @@ def curves(workdir: Path) -> dict[str, Any]:
     if not (probed := [line for line in lines if "attention" in line]):
         return result
     sites = {}
-    for site in sorted(probed[0]["attention"], key=lambda site: (len(site), site)):
+    for site in in_layer_order(probed[0]["attention"]):
         series = {
             name: np.array([line["attention"][site][name] for line in probed], float)
             for name in probed[0]["attention"][site]

@@ -69,7 +69,7 @@ def _check(config: Config, seeds: int) -> None:
         raise InputError(f"seeds must be from 1 to {MAX_SEEDS}, got {seeds}")
     if config.model.attention.scorer != "scaled_dot":
         raise InputError("the study sets model.attention.scorer itself, so leave it at 'scaled_dot'")
-    if config.model.architecture == "rnn_none":
+    if not config.model.has_attention:
         raise InputError("model.architecture 'rnn_none' has no attention to scale")
 
 

@@ -56,7 +56,7 @@ class Learner:
         return total / tokens
 
     def observe(self, batch: Batch) -> dict[str, Any]:
-        if self._config.model.architecture == "rnn_none":
+        if not self._config.model.has_attention:
             return {}
         return jax.jit(probes.observe(summed_loss))(self.state.model, batch)[1]
 

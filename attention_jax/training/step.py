@@ -57,7 +57,7 @@ def train_step(
     parts = jax.tree.map(lambda x: x.reshape(-1, settings.accumulate, x.shape[-1]).swapaxes(0, 1), batch)
     rngs = jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), step), settings.accumulate)
     first, attention = jax.tree.map(lambda x: x[0], (parts, rngs)), dict[str, Any]()
-    if (probed or threshold) and config.model.architecture != "rnn_none":
+    if (probed or threshold) and config.model.has_attention:
         *total, attention = probes.value_and_grad(objective, has_aux=True)(state.model, *first)
     else:
         total = list(plain(*first))

@@ -65,6 +65,9 @@ def test_alignment_merges_subwords_skips_the_prefix_and_finds_the_right_head(tra
     right = [[0.4, 0.1, 0.1, 0.3, 0.1], [0.1, 0.15, 0.15, 0.2, 0.4], [0.2] * 5]
     tokens = {"source": [" go:", " re", "d", " cat", " </s>"], "outputs": [" chat", " rouge", " </s>"]}
     made = dataclasses.replace(trace, **tokens, prefix_words=1, maps={"cross": np.array([[np.eye(5)[1:4], right]])})
+    rows, columns, weights = made.by_word("cross", head=1)
+    assert (rows, columns) == (["chat", "rouge", "</s>"], ["go:", "red", "cat", "</s>"])
+    assert_allclose(weights[0], [0.4, 0.2, 0.3, 0.1])
     assert analysis.word_alignment(made, head=1) == {(1, 0), (0, 1)}
     assert analysis.choose_alignment([made], [{(1, 0), (0, 1)}]) == {"layer": 0, "head": 1, "shift": False}
 
