@@ -1,45 +1,11 @@
 """The subcommands that train, and that report on training. Each imports what it needs, so `--help` is quick."""
 
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
 import jax
 from absl.flags import FlagValues
 
+from attention_jax.cli.config_flags import config_from, study_settings
 from attention_jax.errors import InputError
-from attention_jax.storage import to_json, write_atomically
-
-if TYPE_CHECKING:
-    from attention_jax.training import Config
-
-
-def study_scaling(flags: FlagValues) -> None:
-    """Train with and without 1/√d, probing every head; write report.html and results.json."""
-    from attention_jax import studies
-
-    config = _config(flags, _study_settings(flags.workdir) or ("study" if flags.source else "study_generated"))
-    results = studies.scaling_study(config, flags.workdir, seeds=flags.seeds)
-
-    from attention_jax.report import scaling
-
-    _publish(results, Path(flags.workdir), scaling.write_scaling_report, scaling.summary_table)
-    print("", *results["findings"], sep="\n")
-
-
-def study_saturation(flags: FlagValues) -> None:
-    """Test seven claims about 1/√d at initialization, with no training; write the same two files."""
-    from attention_jax import studies
-    from attention_jax.report import saturation
-    from attention_jax.storage import exclusive
-    from attention_jax.training.workdir import Workdir
-
-    folder = Path(flags.workdir)
-    if Workdir(folder).holds_run() or _study_settings(flags.workdir):
-        raise InputError(f"{folder} holds other results; choose another work directory")
-    with exclusive(folder):
-        results = studies.saturation_study(seed=flags.seed)
-        _publish(results, folder, saturation.write_saturation_report, saturation.summary_table)
+from attention_jax.storage import to_json
 
 
 def train(flags: FlagValues) -> None:
@@ -52,9 +18,9 @@ def train(flags: FlagValues) -> None:
     from attention_jax.training.workdir import Workdir
 
     directory = Workdir(flags.workdir)
-    if _study_settings(flags.workdir):
+    if study_settings(flags.workdir):
         raise InputError(f"{flags.workdir} holds a study; choose another work directory")
-    config = _config(flags, directory.settings() if directory.holds_run() else "transformer_small")
+    config = config_from(flags, directory.settings() if directory.holds_run() else "transformer_small")
     translator = training.train(config, flags.workdir)
     if jax.process_index() == 0:
         last, corpus = training.read_metrics(flags.workdir)[-1], load_corpus(config.data)
@@ -64,44 +30,10 @@ def train(flags: FlagValues) -> None:
 
 def report(flags: FlagValues, *workdirs: str) -> None:
     """Draw any runs side by side."""
-    from attention_jax import report, studies
+    from attention_jax.report.runs import write_runs_report
+    from attention_jax.studies.runs import summarize_runs
 
-    report.write_runs_report(studies.summarize_runs(workdirs), flags.output)
-
-
-def _config(flags: FlagValues, default: str | dict[str, Any]) -> "Config":
-    """Without --config, a work directory's own settings are the base, so that resuming needs no other flag."""
-    from attention_jax.training import settings
-
-    base = flags.config or default
-    merged = base if isinstance(base, dict) else settings.read_settings(base)
-    path = os.path.abspath(flags.data) if flags.data and flags.source and os.path.exists(flags.data) else flags.data
-    given = {
-        "data.path": path,
-        "data.source": flags.source,
-        "data.target": flags.target,
-        "data.encoding": flags.encoding,
-    }
-    merged |= {key: value for key, value in given.items() if value is not None} | settings.parse_assignments(flags.set)
-    if (flags.source or flags.target) and merged.get("data.path", "grammar") == "grammar":
-        raise InputError("--source and --target need --data, the corpus that has them")
-    return settings.from_settings(merged)
-
-
-def _study_settings(workdir: str) -> dict[str, Any] | None:
-    """The settings of a scaling study that was begun in this folder: those of its first scaled run."""
-    from attention_jax.training.workdir import Workdir
-
-    runs = [run.settings() for run in Workdir(workdir).study_runs("scaled")]
-    return min(runs, key=lambda settings: settings["training.seed"], default=None)
-
-
-def _publish(results: dict[str, Any], folder: Path, write_report: Any, summary_table: Any) -> None:
-    from attention_jax.report.page import as_text
-
-    write_atomically(folder / "results.json", to_json(results))
-    write_report(results, folder)
-    print(as_text(summary_table(results)), f"\nReport: {folder / 'report.html'}", sep="\n")
+    write_runs_report(summarize_runs(workdirs), flags.output)
 
 
 def _join_processes(flags: FlagValues) -> None:
