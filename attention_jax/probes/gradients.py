@@ -16,7 +16,7 @@ from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request, attend_densely
 from attention_jax.numerics import safe_norm
 from attention_jax.probes import rows, sites, tally
-from attention_jax.probes.projections import projection_norms
+from attention_jax.probes.projections import with_projection_norms
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., tuple[Any, Any, dict]]:
@@ -51,8 +51,8 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
         value, (gradients, tallies) = jax.value_and_grad(tapped_loss, (0, 1), has_aux=has_aux)(params, taps)
         sites.require_reached(reached)
         gradients = nnx.merge(structure, gradients, *rest, copy=True)
-        norms = projection_norms(gradients, suffix="_gradient")
-        return value, gradients, {site: tally.summarize(tallies[site]) | norms[site] for site in sorted(reached)}
+        statistics = {site: tally.summarize(tallies[site]) for site in sorted(reached)}
+        return value, gradients, with_projection_norms(statistics, gradients, "gradient")
 
     return probed
 

@@ -15,7 +15,7 @@ Run = dict[str, Any]
 
 
 def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> None:
-    """Writes one page for what `studies.summarize_runs` returned: curves, and the settings that differ."""
+    """Writes one page for what `studies.runs.summarize_runs` returned: curves, and the settings that differ."""
     keys = sorted({key for run in runs for key in run["config"]})
     settings = [[key, *(run["config"].get(key) for run in runs)] for key in keys]
     header = ["Setting", *(run["name"] for run in runs)]

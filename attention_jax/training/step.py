@@ -11,6 +11,7 @@ from jax import Array
 from attention_jax import probes
 from attention_jax.data.batches import Batch
 from attention_jax.models import SequenceModel
+from attention_jax.probes.projections import with_projection_norms
 from attention_jax.training import optimizer as optimizers
 from attention_jax.training.config import Config
 from attention_jax.training.loss import summed_loss
@@ -72,9 +73,7 @@ def train_step(
     if threshold:
         model = optimizers.qk_clip(model, {site: head["max_logit"] for site, head in attention.items()}, threshold)
     if probed:
-        for tree, suffix in ((updates, "_update"), (state.model, "_norm")):
-            for site, norms in probes.projection_norms(tree, suffix=suffix).items():
-                attention[site] |= norms
+        attention = with_projection_norms(with_projection_norms(attention, updates, "update"), state.model, "norm")
     gradient_norm = optax.tree.norm(gradients)
     healthy = state.healthy & jnp.isfinite(loss) & jnp.isfinite(gradient_norm)
     model, optimizer_state = jax.tree.map(functools.partial(jnp.where, healthy), (model, optimizer_state), state[:2])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from attention_jax import analysis, report, studies
+from attention_jax import analysis, report
 from attention_jax.cli.main import main
 
 HOSTILE = ["</s>", "<script>alert(1)</script>", "</script><img src=x onerror=alert(2)>", "$x^$", "{{7*7}}"]
@@ -90,7 +90,7 @@ def test_inspect_writes_a_page_arrays_and_a_figure(tiny_run, tmp_path, monkeypat
 
 def test_runs_side_by_side(tiny_run, open_page, tmp_path):
     other = shutil.copytree(tiny_run, tmp_path / "<img src=x onerror=alert(1)> $x^$")
-    report.write_runs_report(studies.summarize_runs([tiny_run, other]), tmp_path / "runs.html")
+    assert main(["report", str(tiny_run), str(other), f"--output={tmp_path / 'runs.html'}"]) == 0
     page = open_page(tmp_path / "runs.html")
     assert str(other) in page.locator("td").all_text_contents()
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
