@@ -27,6 +27,7 @@ class DataConfig:
     path: str = "grammar"
     source: str | None = None
     target: str | None = None
+    _: dataclasses.KW_ONLY
     encoding: str | None = None
     vocab_size: int = 4096
     max_length: int = 256

@@ -43,6 +43,7 @@ class ModelConfig:
     """
 
     architecture: str = "transformer"
+    _: dataclasses.KW_ONLY
     attention: AttentionSpec = dataclasses.field(default_factory=AttentionSpec)
     width: int = 128
     encoder_layers: int = 2

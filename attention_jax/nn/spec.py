@@ -44,6 +44,7 @@ class AttentionSpec:
 
     scorer: str | Callable = "scaled_dot"
     normalizer: str | Callable = "softmax"
+    _: dataclasses.KW_ONLY
     temperature: float = 1.0
     learn_temperature: bool = False
     soft_cap: float | None = None

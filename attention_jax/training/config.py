@@ -7,7 +7,7 @@ from attention_jax.errors import InputError, check_choice, check_range
 from attention_jax.models import ModelConfig
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     """How to train.
 
