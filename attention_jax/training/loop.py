@@ -76,6 +76,9 @@ class _Run:
         settings, progress = self.config.training, self.progress
         stream = self.batches.stream(settings.seed, Cursor(progress.epoch, progress.batch))
         started, pending = time.monotonic() - progress.seconds, []
+        logged, first_step = dataclasses.replace(progress), progress.step + 1
+        if self.devices.is_first and first_step <= settings.steps:
+            _logger.info("%s: compiling, which can take a minute the first time", label)
         with progress_bar(label, settings.steps, "step", done=progress.step, show=self.devices.is_first) as bar:
             while progress.step < settings.steps and not self._out_of_patience():
                 progress.step += 1
@@ -91,10 +94,14 @@ class _Run:
                 progress.seconds = time.monotonic() - started
                 if logs:
                     line = self._write_line(result, validates)
-                    speed = progress.tokens / progress.seconds
+                    speed = (progress.tokens - logged.tokens) / max(progress.seconds - logged.seconds, 1e-6)
                     bar.set_postfix_str(f"loss {line['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+                    logged = dataclasses.replace(progress)
                 if saves or progress.best_step == progress.step or self._out_of_patience():
                     self._save()
+                if progress.step == first_step:
+                    # Counting the compilation, the first estimate of the time left would be hours.
+                    bar.unpause()
                 bar.update()
                 if stopping:
                     raise Interrupted(f"stopped at step {progress.step}; run again to resume", signals[0])
