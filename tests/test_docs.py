@@ -9,6 +9,7 @@ import pytest
 
 from attention_jax.training import Config
 from attention_jax.training.settings import to_settings
+from tests.public_surface import public_modules
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,12 +33,7 @@ def test_examples_print_what_the_page_shows(page, capsys, monkeypatch, tmp_path)
 
 def test_the_api_reference_has_every_export():
     modules = re.findall(r"^## (attention_jax\S*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    exporting = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        for path in ROOT.glob("attention_jax/**/*.py")
-        if "\n__all__" in path.read_text()
-    }
-    assert set(modules) == exporting
+    assert sorted(modules) == public_modules()
     for module in modules:
         for name in set(importlib.import_module(module).__all__) - {"__version__"}:
             assert f"{module}.{name}" in modules or re.search(rf"`{name}\b", section("api.md", module)), name

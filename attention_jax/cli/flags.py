@@ -66,11 +66,15 @@ class Command:
     def summary(self) -> str:
         return (self.run.__doc__ or "").strip()
 
-    def parse(self, name: str, arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
+    def define_flags(self) -> flags.FlagValues:
         values = flags.FlagValues()
         for flag in self._flag_names():
             define, default, text = _FLAGS[flag]
             define(flag, default, text, flag_values=values)
+        return values
+
+    def parse(self, name: str, arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
+        values = self.define_flags()
         try:
             operands = values([name, *arguments])[1:]
         except flags.UnrecognizedFlagError as error:
