@@ -11,7 +11,8 @@ from jax import Array
 from attention_jax import positions, scorers
 from experiments.ablations import costs, properties
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, Row, Run, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, Run, attention, conduct, levels
+from experiments.harness.table import Row
 
 
 def query_only(query: Array, key: Array) -> Array:
@@ -53,13 +54,13 @@ _logits = jax.jit(lambda model, *batch: model(*batch))
 
 
 def experiment(lab: Lab) -> None:
-    lab.once("scorer_cost", lambda: costs.of_scorers(8 if lab.smoke else 256))
-    lab.once("length_cost", lambda: costs.against_length((8,) if lab.smoke else (256, 512, 1024, 2048, 4096)))
+    lab.once("scorer_cost", costs.of_scorers, 8 if lab.smoke else 256)
+    lab.once("length_cost", costs.against_length, (8,) if lab.smoke else (256, 512, 1024, 2048, 4096))
     lab.once("sizes", properties.unequal_sizes)
     lab.once("context", properties.context_sizes)
     lab.once("gradients", properties.scorer_gradients)
     lab.sweep("grammar", "generated_rnn", {"attention": SCORERS | ABLATIONS}, measures.greedy_bleu, rates=RATES)
-    order = {"task": levels("data.path", "copy", "reverse"), "attention": {"dot": DOT, "window": WINDOW}}
+    order: Factors = {"task": levels("data.path", "copy", "reverse"), "attention": {"dot": DOT, "window": WINDOW}}
     lab.sweep("word_order", "generated_rnn", order, measures.greedy_bleu, rates=RATES)
     encodings = {"positions": levels("model.positions", "none", "sinusoidal")}
     lab.sweep("positions", "grammar_transformer", encodings, order_blindness, rates=(3e-3, 1e-2))

@@ -1,4 +1,4 @@
-"""The time and memory of a forward pass. Memory is the compiler's own count of its scratch space."""
+"""The time and memory of a forward and backward pass. Memory is the compiler's own count of its scratch space."""
 
 import functools
 import statistics
@@ -10,7 +10,7 @@ from flax import nnx
 
 from attention_jax import dot_product_attention
 from experiments.ablations.properties import SIZE, every_scorer, gaussian
-from experiments.harness.lab import Row
+from experiments.harness.table import Row
 from experiments.harness.timing import ROUNDS, race
 
 _HEADS = 4
@@ -33,17 +33,29 @@ def against_length(lengths: Sequence[int]) -> list[Row]:
         return dot_product_attention(x, x, x, implementation=implementation)
 
     layers = {name: functools.partial(attend, implementation=name) for name in ("dense", "blockwise")}
+
+    def operations(name: str, length: int) -> int:
+        """For each token, the GRU has 6 products of width², and as many back; attention 2 of length × width, and 4."""
+        return 2 * length * width * (12 * width if name == "GRU" else 6 * length)
+
     return [
-        {"length": length} | row
+        {"length": length, "operations": operations(row["name"], length)} | row
         for length in lengths
         for row in _compare({**layers, "GRU": recur}, gaussian(1, length, _HEADS, SIZE))
     ]
 
 
+def _with_gradient(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Forward alone, XLA fuses dense attention into a library call whose memory it does not count."""
+    return lambda *arrays: jax.grad(lambda arrays: (fn(*arrays) ** 2).sum())(arrays)
+
+
 def _compare(functions: Mapping[str, Callable[..., Any]], *inputs: Any) -> list[Row]:
     arrays = jax.device_put(inputs)
-    programs: dict[str, Any] = {name: jax.jit(fn).lower(*arrays).compile() for name, fn in functions.items()}
-    calls = {name: lambda run=run: run(*arrays).block_until_ready() for name, run in programs.items()}
+    programs: dict[str, Any] = {
+        name: jax.jit(_with_gradient(fn)).lower(*arrays).compile() for name, fn in functions.items()
+    }
+    calls = {name: lambda run=run: jax.block_until_ready(run(*arrays)) for name, run in programs.items()}
     return [
         {
             "name": name,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from attention_jax import attend, normalizers, scorers
-from experiments.harness.lab import Row
+from experiments.harness.table import Row
 
 SIZE = 64
 Scorer = Callable[..., jax.Array]

@@ -3,6 +3,7 @@
 import collections
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,11 +12,12 @@ from jax import Array
 from attention_jax import models, probes
 from attention_jax.nn import Sequences
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, Row, Run, conduct, levels
+from experiments.harness.lab import Lab, Run, conduct, levels
+from experiments.harness.table import Row
 
 # Reversing the source means nothing to an encoder that reads both ways.
 ONE_WAY = {"model.bidirectional": False}
-CONTEXTS = {
+CONTEXTS: dict[str, dict[str, Any]] = {
     "fixed vector": ONE_WAY | {"model.architecture": "rnn_none"},
     "reversed source": ONE_WAY | {"model.architecture": "rnn_none", "model.reverse_source": True},
     "attention": ONE_WAY,
@@ -111,7 +113,7 @@ def joined_multi30k(lab: Lab) -> Path:
     splits = {split: corpora.read_pairs(lab.multi30k(), split) for split in corpora.SPLITS}
     for split in ("train", "val"):
         splits[split] = [pair for count in JOINED for pair in corpora.joined(splits[split], count)]
-    return corpora.write_corpus(lab.workdir / "corpora" / "joined", splits)
+    return lab.corpus(splits)
 
 
 def experiment(lab: Lab) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
@@ -31,14 +31,6 @@ def read_pairs(folder: Path, split: str) -> list[Pair]:
     if len(sources) != len(targets):
         raise ValueError(f"in {folder}, {split}.en has {len(sources)} lines but {split}.fr has {len(targets)}")
     return [pair for pair in zip(sources, targets, strict=True) if all(map(str.strip, pair))]
-
-
-def write_corpus(folder: Path, splits: Mapping[str, Sequence[Pair]]) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for split, pairs in splits.items():
-        for language, side in zip(("en", "fr"), zip(*pairs, strict=True), strict=True):
-            (folder / f"{split}.{language}").write_text("\n".join(side) + "\n", encoding="utf-8")
-    return folder
 
 
 def joined(pairs: Sequence[Pair], count: int) -> list[Pair]:

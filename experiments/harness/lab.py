@@ -19,8 +19,9 @@ from absl import flags
 from attention_jax import data, runtime, training
 from attention_jax.decoding import Translator
 from attention_jax.loading import load
-from experiments.harness import corpora
+from experiments.harness import corpora, page
 from experiments.harness.launch import SMOKE, launch
+from experiments.harness.table import Row
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/claims", "Where runs and results go. Run again to resume.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "Seeds for each trained model.", lower_bound=3)
@@ -36,7 +37,6 @@ _TINY = {
 Settings = Mapping[str, Any]
 # {factor: {level: the settings that make it}}
 Factors = Mapping[str, Mapping[Any, Settings]]
-Row = dict[str, Any]
 
 
 class Run(NamedTuple):
@@ -48,7 +48,11 @@ class Run(NamedTuple):
 
 
 class Lab:
-    """Collects an experiment's parts, each a list of flat rows. What has been measured once is read back."""
+    """Collects an experiment's parts, each a list of flat rows.
+
+    What has been measured is read back. After changing a measure's code, delete the files named NAME.PART.* under
+    the work directory; the trained runs stay.
+    """
 
     def __init__(self, name: str, workdir: Path, *, seeds: int, smoke: bool):
         self.name, self.smoke = name, smoke
@@ -92,10 +96,11 @@ class Lab:
             # Hundreds of compiled programs would exhaust the process's memory maps.
             jax.clear_caches()
 
-    def once(self, part: str, measure: Callable[[], list[Row]]) -> None:
-        """A part that trains nothing through the trainer."""
+    def once(self, part: str, measure: Callable[..., list[Row]], *inputs: Any) -> None:
+        """A part that does not use the trainer: `measure(*inputs)`. Other inputs are measured anew."""
         print(f"{self.name}, {part}", file=sys.stderr, flush=True)
-        self._parts[part] = self._remembered(self.workdir / "parts" / f"{self.name}.{part}.json", measure)
+        path = self.workdir / "parts" / f"{self.name}.{part}.{_digest(repr(inputs))}.json"
+        self._parts[part] = self._remembered(path, lambda: measure(*inputs))
 
     def multi30k(self) -> Path:
         """Multi30k's folder; in a smoke run, a few generated sentences in its form."""
@@ -103,7 +108,15 @@ class Lab:
             return corpora.multi30k_folder()
         pairs = [(pair.source, pair.target) for pair in data.generate_task(data.DataConfig(task_pairs=60))[0]]
         splits = dict(zip(corpora.SPLITS, (pairs[12:], pairs[6:12], pairs[:6]), strict=True))
-        return corpora.write_corpus(self.workdir / "corpora" / "generated", splits)
+        return self.corpus(splits)
+
+    def corpus(self, splits: Mapping[str, Sequence[corpora.Pair]]) -> Path:
+        """A folder that holds these splits, named by them, so that other text gives other runs."""
+        folder = self.workdir / "corpora" / _digest(repr(splits))
+        for split, pairs in splits.items():
+            for language, side in zip(("en", "fr"), zip(*pairs, strict=True), strict=True):
+                _write(folder / f"{split}.{language}", "\n".join(side) + "\n")
+        return folder
 
     def pretrained(self, name: str) -> Translator:
         """That model; in a smoke run, which needs no download, a tiny one of ours."""
@@ -147,7 +160,7 @@ class Lab:
         """Named by its config, so that experiments share equal runs and a changed recipe starts afresh."""
         moved = dataclasses.replace(config, data=dataclasses.replace(config.data, path=Path(config.data.path).name))
         text = json.dumps(dataclasses.asdict(moved), default=lambda function: function.__name__, sort_keys=True)
-        return self.workdir / "runs" / hashlib.sha256(text.encode()).hexdigest()[:16]
+        return self.workdir / "runs" / _digest(text)
 
     def _remembered(self, path: Path, compute: Callable[[], Any]) -> Any:
         if not path.exists():
@@ -159,13 +172,16 @@ class Lab:
 
 
 def conduct(name: str, experiment: Callable[[Lab], None]) -> None:
-    """An experiment's `main`: parses the flags, measures, and writes WORKDIR/NAME.json."""
+    """An experiment's `main`: parses the flags, measures, and writes WORKDIR/NAME.json and WORKDIR/NAME.md."""
 
     def main() -> None:
         runtime.configure()
         lab = Lab(name, Path(_WORKDIR.value), seeds=_SEEDS.value, smoke=SMOKE.value)
         experiment(lab)
-        print(lab.save())
+        print(results := lab.save())
+        if not lab.smoke:
+            page.write(page.read_chapters({name: results}), results.with_suffix(".md"))
+            print(results.with_suffix(".md"))
 
     launch(main)
 
@@ -181,6 +197,10 @@ def attention(**settings: Any) -> dict[str, Any]:
 
 def _vary(config: training.Config, rate: float, seed: int) -> training.Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, learning_rate=rate, seed=seed))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _rounded(x: Any) -> Any:

@@ -12,7 +12,8 @@ from attention_jax.decoding import Translator
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from experiments.harness.corpora import Pair, unseen_pairs
-from experiments.harness.lab import Row, Run
+from experiments.harness.lab import Run
+from experiments.harness.table import Row
 
 _BATCH = 50
 

@@ -9,8 +9,9 @@ from attention_jax import analysis
 from attention_jax.decoding import Translator
 from experiments.harness import corpora, measures
 from experiments.harness.corpora import T5, T5_PREFIX
-from experiments.harness.lab import Lab, Row, Run, attention, conduct
-from experiments.maps import faithfulness, gold_links, sinks
+from experiments.harness.lab import Lab, Run, attention, conduct
+from experiments.harness.table import Row
+from experiments.maps import faithfulness, gold_links, idling, sinks
 
 _GOLD = flags.DEFINE_string(
     "gold", None, "A folder of English-French gold links, as experiments.alignment takes. Without it, T5 is not scored."
@@ -32,27 +33,35 @@ def example(translator: Translator) -> list[Row]:
     return [{"source": columns, "output": rows, "weights": weights.round(3)}]
 
 
-def experiment(lab: Lab) -> None:
-    multi30k = lab.multi30k()
-    pairs, t5 = corpora.read_pairs(multi30k, "test"), functools.cache(lambda: lab.pretrained(T5))
-    explain = functools.partial(faithfulness.of_last_layer, pairs=pairs, search_steps=1 if lab.smoke else 200)
+def idling_toy(seeds: range, steps: int) -> list[Row]:
+    return [
+        {"normalizer": name, "seed": seed} | idling.idle_weights(name, seed, steps)
+        for name in NORMALIZERS
+        for seed in seeds
+    ]
 
-    def pretrained_sinks() -> list[Row]:
+
+def alignment(run: Run) -> Row:
+    return gold_links.alignment(run.translator, gold_links.generated_gold(run.config.data))
+
+
+def experiment(lab: Lab) -> None:
+    multi30k, gold = lab.multi30k(), _GOLD.value and gold_links.read_gold(Path(_GOLD.value))
+    pairs, t5 = corpora.read_pairs(multi30k, "test"), functools.cache(lambda: lab.pretrained(T5))
+    explain = functools.partial(faithfulness.of_last_layer, search_steps=1 if lab.smoke else 200)
+
+    def pretrained_sinks(pairs: list[corpora.Pair]) -> list[Row]:
         return [
             {"model": name} | sinks.in_translation(lab.pretrained(name), pairs, T5_PREFIX) for name in (T5, FLAN_T5)
         ]
 
-    def alignment(run: Run) -> Row:
-        return gold_links.alignment(run.translator, gold_links.generated_gold(run.config.data))
-
+    lab.once("idling", idling_toy, lab.seeds, 1 if lab.smoke else 3000)
     lab.once("example", lambda: example(t5()))
-    if _GOLD.value:
-        lab.once(
-            "t5_alignment", lambda: [gold_links.alignment(t5(), gold_links.read_gold(Path(_GOLD.value)), T5_PREFIX)]
-        )
-    lab.once("pretrained_sinks", pretrained_sinks)
-    lab.once("first_token", lambda: sinks.on_first_token(lab.pretrained(GPT2), pairs))
-    lab.once("t5_faithfulness", lambda: [explain(t5(), prefix=T5_PREFIX)])
+    if gold:
+        lab.once("t5_alignment", lambda gold: [gold_links.alignment(t5(), gold, T5_PREFIX)], gold)
+    lab.once("pretrained_sinks", pretrained_sinks, pairs)
+    lab.once("first_token", lambda pairs: sinks.on_first_token(lab.pretrained(GPT2), pairs), pairs)
+    lab.once("t5_faithfulness", lambda pairs: [explain(t5(), pairs, T5_PREFIX)], pairs)
     lab.sweep("alignment", "grammar_transformer", {}, alignment)
     sweep = functools.partial(lab.sweep, recipe="multi30k_transformer", settings=corpora.english_to_french(multi30k))
     sweep(
@@ -60,7 +69,7 @@ def experiment(lab: Lab) -> None:
         factors={"normalizer": NORMALIZERS},
         measure=lambda run: measures.greedy_bleu(run) | sinks.in_translation(run.translator, pairs),
     )
-    sweep("faithfulness", factors={}, measure=lambda run: explain(run.translator))
+    sweep("faithfulness", factors={}, measure=lambda run: explain(run.translator, pairs))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from attention_jax import analysis
 from attention_jax.decoding import Translator
 from experiments.harness import measures
 from experiments.harness.corpora import Pair
-from experiments.harness.lab import Row
+from experiments.harness.table import Row
 
 _COMPARED, _ATTACKED, _SCORED = 8, 2, 100
 

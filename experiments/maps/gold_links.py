@@ -7,7 +7,7 @@ from absl import app
 
 from attention_jax import analysis, data
 from attention_jax.decoding import Translator
-from experiments.harness.lab import Row
+from experiments.harness.table import Row
 from experiments.maps.words import word_class
 
 Links = set[tuple[int, int]]

@@ -7,7 +7,7 @@ import numpy as np
 from attention_jax import analysis
 from attention_jax.decoding import Translator
 from experiments.harness.corpora import Pair
-from experiments.harness.lab import Row
+from experiments.harness.table import Row
 from experiments.maps.words import word_class, word_of_each
 
 _SENTENCES, _PASSAGES, _PASSAGE_TOKENS = 200, 8, 128
@@ -21,7 +21,7 @@ def in_translation(translator: Translator, pairs: Sequence[Pair], prefix: str = 
     """
     sources, targets = zip(*pairs[:_SENTENCES], strict=True)
     prefix_tokens = len(translator.encode(prefix)) - 1
-    parts, classes = [], []
+    parts, classes = [], list[str | None]()
     for trace in analysis.trace(translator, sources, targets, prefix=prefix):
         weights = trace.weights("cross", layer=-1)
         stop = weights[:, -2] * (trace.source[-2].strip() == ".")

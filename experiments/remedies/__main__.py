@@ -3,7 +3,8 @@
 import numpy as np
 
 from experiments.harness import measures
-from experiments.harness.lab import Lab, Row, Run, attention, conduct
+from experiments.harness.lab import Lab, Run, attention, conduct
+from experiments.harness.table import Row
 
 # The range of Wortsman et al. (2023).
 RATES = (3e-4, 3e-3, 3e-2, 3e-1)

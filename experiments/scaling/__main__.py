@@ -6,11 +6,12 @@ import numpy as np
 from attention_jax import probes, studies
 from attention_jax.decoding import Translator
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, Row, Run, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, Run, attention, conduct, levels
+from experiments.harness.table import Row
 from experiments.scaling import retrieval
 
 SCALES = {"scaled": attention(scorer="scaled_dot"), "unscaled": attention(scorer="dot")}
-GRID = {
+GRID: Factors = {
     "depth": {depth: {"model.encoder_layers": depth, "model.decoder_layers": depth} for depth in (1, 2)},
     "head_size": levels("model.head_dim", 4, 16, 64, 256),
     "scale": SCALES,
@@ -43,12 +44,12 @@ def translation_quality(run: Run) -> Row:
     }
 
 
-def retrieval_toy(lab: Lab) -> list[Row]:
+def retrieval_toy(seeds: range, steps: int) -> list[Row]:
     accuracy = jax.jit(retrieval.accuracy, static_argnums=2)
     return [
-        {"scale": name, "seed": seed, "accuracy": accuracy(scale, seed, 1 if lab.smoke else 900)}
+        {"scale": name, "seed": seed, "accuracy": accuracy(scale, seed, steps)}
         for name, scale in zip(SCALES, (retrieval.SIZE**-0.5, 1.0), strict=True)
-        for seed in lab.seeds
+        for seed in seeds
     ]
 
 
@@ -71,8 +72,10 @@ def trained_scores(translator: Translator, pairs: list[corpora.Pair]) -> list[Ro
 def experiment(lab: Lab) -> None:
     multi30k = lab.multi30k()
     lab.once("initialization", at_initialization)
-    lab.once("retrieval", lambda: retrieval_toy(lab))
-    lab.once("t5", lambda: trained_scores(lab.pretrained(corpora.T5), corpora.read_pairs(multi30k, "test")))
+    lab.once("retrieval", retrieval_toy, lab.seeds, 1 if lab.smoke else 900)
+    lab.once(
+        "t5", lambda pairs: trained_scores(lab.pretrained(corpora.T5), pairs), corpora.read_pairs(multi30k, "test")
+    )
     for optimizer, rates in RATES.items():
         settings = {"training.optimizer": optimizer}
         lab.sweep(optimizer, "grammar_transformer", GRID, loss_and_growth, settings=settings, rates=rates)

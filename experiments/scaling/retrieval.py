@@ -1,4 +1,4 @@
-"""A toy of one bare attention layer, with nothing around it that could learn in its place."""
+"""A toy in which attention has only to look a key up."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import optax
 from jax import Array
 
 from attention_jax import attend_single_head, scorers
+from experiments.harness.toys import Kernels, train_bare_layer
 
 SIZE, KEYS, CLASSES = 128, 16, 10
 
@@ -13,7 +14,7 @@ SIZE, KEYS, CLASSES = 128, 16, 10
 def accuracy(scale: Array, seed: Array, steps: int) -> Array:
     """Trains one bare layer to find the key that equals its query, and to name that key's class."""
 
-    def class_logits(kernels: dict[str, Array], rng: Array) -> tuple[Array, Array]:
+    def class_logits(kernels: Kernels, rng: Array) -> tuple[Array, Array]:
         key_rng, class_rng = jax.random.split(rng)
         keys = jax.random.normal(key_rng, (16, KEYS, SIZE))
         classes = jax.random.randint(class_rng, keys.shape[:2], 0, CLASSES)
@@ -25,17 +26,10 @@ def accuracy(scale: Array, seed: Array, steps: int) -> Array:
         )
         return output[..., :CLASSES], classes
 
-    def loss(kernels: dict[str, Array], rng: Array) -> Array:
+    def loss(kernels: Kernels, rng: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(*class_logits(kernels, rng)).mean()
 
-    def step(state: tuple, rng: Array) -> tuple[tuple, None]:
-        kernels, moments = state
-        updates, moments = optimizer.update(jax.grad(loss)(kernels, rng), moments)
-        return (optax.apply_updates(kernels, updates), moments), None
-
-    start, training, testing = jax.random.split(jax.random.key(seed), 3)
-    drawn = jax.random.normal(start, (3, SIZE, SIZE)) * SIZE**-0.5
-    kernels, optimizer = dict(zip(("query", "key", "value"), drawn, strict=True)), optax.adam(4e-3)
-    (kernels, _), _ = jax.lax.scan(step, (kernels, optimizer.init(kernels)), jax.random.split(training, steps))
+    training, testing = jax.random.split(jax.random.key(seed))
+    kernels = train_bare_layer(loss, training, size=SIZE, steps=steps)
     logits, classes = jax.vmap(class_logits, (None, 0))(kernels, jax.random.split(testing, 8))
     return jnp.mean(logits.argmax(axis=-1) == classes)

@@ -41,4 +41,4 @@ def test_alignment_is_reported_on_the_sentences_not_chosen_on(tiny_run, tmp_path
     (tmp_path / "x.gold").write_text("1-1 2-2\n1-1 2-3 3-2\n")
     result = json.loads(run("alignment", f"--model={tiny_run}", f"--gold={tmp_path}"))
     assert result["sentences"] == 1
-    assert result["alignment_error_rate"]["diagonal"] == pytest.approx(2 / 3)
+    assert result["diagonal"] == pytest.approx(2 / 3)

@@ -1,0 +1,199 @@
+"""Claims 15 to 20, judged."""
+
+import numpy as np
+
+from experiments.harness.evidence import Check, Finding, above, below
+from experiments.harness.plots import dots, lines
+from experiments.harness.table import Results, Table, spread
+
+TITLE, COMMAND = "Score, normalize, mix", "python -m experiments.ablations"
+METHOD = """
+`configs/generated_rnn.toml`, a two-way GRU with Bahdanau's wiring, trains on the generated grammar at 0.004 or 0.01.
+Only the attention changes, and each ablation starts from the plain dot product. Quality within 2 BLEU counts as
+similar. A cost is that of a forward and backward pass on two cores: the median time of contestants that take turns, and
+the scratch memory that the compiler counts.
+"""
+_SIMILAR = 2.0
+
+
+def findings(results: Results) -> list[Finding]:
+    return [
+        _scorers(results),
+        _ablations(results["grammar"], results["word_order"]),
+        _normalization(results["context"], results["grammar"]),
+        _hard(results["gradients"], results["grammar"]),
+        _length(results["length_cost"]),
+        _positions(results["positions"]),
+    ]
+
+
+def _among(runs: Table, *names: str) -> Table:
+    return Table([row for name in names for row in runs.where(attention=name).rows])
+
+
+def _scorers(results: Results) -> Finding:
+    costs, accepting = results["scorer_cost"], [row["scorer"] for row in results["sizes"].rows if row["accepts"]]
+    runs = _among(results["grammar"], *costs.groups("name"))
+    bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
+    time = {row["name"]: row["milliseconds"] for row in costs.rows}
+    checks = [
+        below(
+            "Additive scores are at most 2 BLEU better than dot products",
+            bleu["additive"],
+            bleu["dot"],
+            within=_SIMILAR,
+        ),
+        below(
+            "Dot products are at most 2 BLEU better than additive scores",
+            bleu["dot"],
+            bleu["additive"],
+            within=_SIMILAR,
+        ),
+        above("Additive scores take over 3 times as long", time["additive"] / time["dot"], 3),
+        Check(
+            "Only they and general scores take unequal sizes",
+            ", ".join(accepting),
+            set(accepting) == {"additive", "general"},
+        ),
+    ]
+    table = [["Scorer", "BLEU", "Milliseconds", "Megabytes"]]
+    table += [
+        [x["name"], spread(bleu[x["name"]]), f"{x['milliseconds']:.1f}", f"{x['megabytes']:.1f}"] for x in costs.rows
+    ]
+    panels = [dots(runs, "attention", "bleu", title="BLEU"), dots(costs, "name", "milliseconds", title="Milliseconds")]
+    claim = (
+        "Additive and dot-product scores reach similar quality; the dot product is far cheaper, but needs equal sizes."
+    )
+    text = (
+        "Costs are for 8 × 256 × 256 scores of size 64. In the model, "
+        "additive and general scores have parameters of their own."
+    )
+    published = "dot 18.6, general 17.3 and location 18.1 BLEU, on WMT14 en→de (Luong et al. 2015)."
+    return Finding(15, claim, panels, checks, text, table, published)
+
+
+def _ablations(runs: Table, order: Table) -> Finding:
+    bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
+    checks = [
+        below(
+            f"{name.capitalize()}: at most 2 BLEU better than a fixed vector",
+            bleu[name],
+            bleu["fixed vector"],
+            within=_SIMILAR,
+        )
+        for name in ("uniform", "key only", "query only")
+    ]
+    checks.append(below("A window loses on the grammar, which moves words", bleu["window"], bleu["dot"]))
+    copying, reversing = (
+        [x["bleu"] for x in order.where(task=task).groups("attention").values()] for task in ("copy", "reverse")
+    )
+    checks.append(below("It loses on reversing", reversing[1], reversing[0]))
+    checks.append(above("It loses at most 2 BLEU on copying", copying[1], copying[0], by=-_SIMILAR))
+    shown = _among(runs, "dot", "fixed vector", "uniform", "key only", "query only", "window")
+    order = order.derive(arm=lambda row: f"{row['task']}, {row['attention']}")
+    panels = [dots(shown, "attention", "bleu", title="BLEU on the grammar"), dots(order, "arm", "bleu", title="BLEU")]
+    claim = (
+        "Weights that ignore the query, the key or both are no better than a fixed vector; "
+        "a window fails when word order changes."
+    )
+    text = (
+        "Query-only scores are Luong's location scores: the query picks a place, whatever is there. "
+        "Key-only scores give "
+        "every step the same weights. The window is two tokens to each side of the output's position."
+    )
+    return Finding(16, claim, panels, checks, text)
+
+
+def _normalization(sizes: Table, runs: Table) -> Finding:
+    def drift(normalizer: str, mean: int) -> float:
+        curve = sizes.where(normalizer=normalizer, value_mean=mean)["size"]
+        return curve[-1] / curve[0]
+
+    span = f"From {sizes['length'].min():.0f} to {sizes['length'].max():,.0f} keys"
+    checks = [
+        above(f"{span}, with values of mean {mean}, it grows over 2 times", drift("none", mean), 2) for mean in (0, 1)
+    ]
+    trained = _among(runs, "dot", "unnormalized")
+    text = (
+        f"With softmax it changes {drift('softmax', 0):.2f} and {drift('softmax', 1):.2f} times: "
+        "an average cannot grow, but "
+        "one of values with no common mean shrinks. Trained, the model reaches "
+        f"{spread(runs.where(attention='unnormalized')['bleu'])} BLEU without normalization."
+    )
+    panels = [
+        lines(
+            x, "length", "size", "normalizer", title=f"Context size, values of mean {mean}", xscale="log", yscale="log"
+        )
+        for mean, x in sizes.groups("value_mean").items()
+    ]
+    panels.append(dots(trained, "attention", "bleu", title="BLEU"))
+    return Finding(17, "Without normalization, the context's size drifts with length.", panels, checks, text)
+
+
+def _hard(gradients: Table, runs: Table) -> Finding:
+    (hard,), (soft,) = (gradients.where(normalizer=name).rows for name in ("hardmax", "softmax"))
+    checks = [
+        Check(
+            f"The gradient at the {name} is zero", f"{hard[name]:g}, against softmax's {soft[name]:g}", hard[name] == 0
+        )
+        for name in ("query", "key")
+    ]
+    trained = _among(runs, "hard", "straight-through")
+    hard_bleu, through_bleu = (spread(x["bleu"]) for x in trained.groups("attention").values())
+    text = (
+        f"Trained, hard attention reaches {hard_bleu} BLEU, "
+        f"and {through_bleu} with softmax's gradient passed straight through."
+    )
+    panels = [
+        dots(gradients, "normalizer", "query", title="Gradient norm at the queries"),
+        dots(_among(runs, "dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
+    ]
+    return Finding(18, "Hard (argmax) attention passes no gradient to the scorer.", panels, checks, text)
+
+
+def _length(costs: Table) -> Finding:
+    def power(name: str, column: str) -> float:
+        """Over the three longest lengths, where fixed costs matter least."""
+        rows = costs.where(name=name)
+        return float(np.polyfit(np.log(rows["length"][-3:]), np.log(rows[column][-3:]), 1)[0])
+
+    checks = [
+        above(
+            f"{name.capitalize()} attention's {what} grows as the length to a power over 1.5", power(name, column), 1.5
+        )
+        for name in ("dense", "blockwise")
+        for what, column in (("time", "milliseconds"), ("memory", "megabytes"))
+    ]
+    rates = costs.derive(rate=lambda row: row["operations"] / row["milliseconds"] / 1e6)
+    attention, gru = (np.median(rates.where(name=name)["rate"]) for name in ("dense", "GRU"))
+    checks.append(above("On one sequence, it does over 2 times a GRU's arithmetic per second", attention / gru, 2))
+    text = (
+        f"The GRU's time grows to the power {power('GRU', 'milliseconds'):.1f}. "
+        "Two cores show little of what parallel hardware would."
+    )
+    titles = {"milliseconds": "Milliseconds", "megabytes": "Megabytes", "rate": "GFLOP/s"}
+    panels = [lines(rates, "length", y, "name", title=title, xscale="log", yscale="log") for y, title in titles.items()]
+    claim = "Attention costs source × target length in time and memory, but runs in parallel where recurrence cannot."
+    return Finding(19, claim, panels, checks, text)
+
+
+def _positions(runs: Table) -> Finding:
+    blind, seeing = runs.where(positions="none"), runs.where(positions="sinusoidal")
+    checks = [
+        below(
+            "Without encodings, shuffling the source moves no logit by 0.001", blind["logit_change"].max(), 1e-3, ".0e"
+        ),
+        above("With them, it moves some by over 1", seeing["logit_change"].min(), 1),
+        below("BLEU is lower without them", blind["bleu"], seeing["bleu"]),
+    ]
+    text = (
+        "The model is `configs/grammar_transformer.toml`, at 0.003 or 0.01. "
+        "Its decoder still has the causal mask's order."
+    )
+    panels = [
+        dots(runs, "positions", "logit_change", title="Largest change in a logit on shuffling", xscale="log"),
+        dots(runs, "positions", "bleu", title="BLEU"),
+    ]
+    return Finding(
+        20, "Without recurrence or position encodings, the model is blind to word order.", panels, checks, text
+    )

@@ -1,0 +1,49 @@
+"""The one way in which results are read and aggregated."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Row = dict[str, Any]
+
+
+class Table:
+    """Rows, in the order in which they were measured. `table["loss"]` is a column, with NaN for null."""
+
+    def __init__(self, rows: Sequence[Row]):
+        if not rows:
+            raise ValueError("no result has these levels")
+        self.rows = rows
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.array([row[name] for row in self.rows], float)
+
+    def where(self, **levels: Any) -> "Table":
+        return Table([row for row in self.rows if all(row[name] == level for name, level in levels.items())])
+
+    def groups(self, name: str) -> dict[Any, "Table"]:
+        return {level: self.where(**{name: level}) for level in dict.fromkeys(row[name] for row in self.rows)}
+
+    def derive(self, **columns: Callable[[Row], Any]) -> "Table":
+        return Table([row | {name: compute(row) for name, compute in columns.items()} for row in self.rows])
+
+    def unfold(self, *names: str) -> "Table":
+        """Columns that hold curves become a row for each point, with its "index"."""
+        points = ((row, x) for row in self.rows for x in enumerate(zip(*(row[name] for name in names), strict=True)))
+        return Table([row | dict(zip(names, point, strict=True)) | {"index": i} for row, (i, point) in points])
+
+
+Results = dict[str, Table]
+
+
+def read_results(path: Path) -> Results:
+    return {part: Table(rows) for part, rows in json.loads(path.read_text(encoding="utf-8-sig")).items()}
+
+
+def spread(values: Any, style: str = ".1f") -> str:
+    """The mean, and the standard deviation if there are several values."""
+    values = np.atleast_1d(values)
+    return format(values.mean(), style) + (f" ± {values.std(ddof=1):{style}}" if len(values) > 1 else "")

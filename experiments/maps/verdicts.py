@@ -1,0 +1,187 @@
+"""Claims 21 to 25, judged."""
+
+from experiments.harness.evidence import Check, Finding, above, below
+from experiments.harness.plots import dots, heatmap, lines
+from experiments.harness.table import Results, Table, spread
+
+TITLE, COMMAND = "Reading maps", "python -m experiments.maps --gold=HANSARDS"
+METHOD = """
+Unless a line says otherwise, a map is the last layer's cross-attention, as the mean of heads, while the model reads a
+reference translation of a Multi30k test sentence. Our en→fr model is `configs/multi30k_transformer.toml`, and our
+grammar model `configs/grammar_transformer.toml`. A pretrained model is one model, so its figures have no spread.
+Function words are those of a model-labelled list. `HANSARDS` is a folder with `enfr.src-tgt` and `enfr.gold` from
+github.com/neulab/awesome-align: the gold links of Och and Ney (2000), from the shared task of Mihalcea and Pedersen
+(2003). Without `--gold`, t5-small's alignment is left out.
+"""
+_MUCH = 0.25
+
+
+def findings(results: Results) -> list[Finding]:
+    explained = _by_model({"t5-small": results["t5_faithfulness"], "Our en→fr model": results["faithfulness"]})
+    return [
+        _alignment(results),
+        _sinks(results),
+        _sum_to_one(results["sinks"], results["idling"]),
+        _other_weights(explained),
+        _importance(explained),
+    ]
+
+
+def _by_model(tables: dict[str, Table]) -> Table:
+    return Table([row | {"model": model} for model, table in tables.items() for row in table.rows])
+
+
+def _alignment(results: Results) -> Finding:
+    parts = {"t5-small, Hansards": "t5_alignment", "Our grammar model": "alignment"}
+    scored = _by_model({model: results[part] for model, part in parts.items() if part in results})
+    checks = [
+        above(f"{model}: most content words attend most to a gold counterpart", x["content"], 0.5, ".0%")
+        for model, x in scored.groups("model").items()
+    ]
+    (example,) = results["example"].rows
+    weights, rows, columns = example["weights"], example["output"], example["source"]
+    text = "In the example of Bahdanau et al. (2015), t5-small gives " + " and ".join(
+        f"{output} → {source} {weights[rows.index(output)][columns.index(source)]:.2f}"
+        for output, source in (("L'accord", "agreement"), ("août", "August"))
+        if output in rows
+    )
+    text += (
+        ". The counterpart is sought among the sentence's words, so the prefix and the end token are left out. For the "
+        "alignment error rate (AER), the layer, head and step are chosen on half of the sentences, "
+        "and all figures are of "
+        "the other half."
+    )
+    headings = {
+        "function": "Function words right",
+        "last_layer_mean": "AER",
+        "chosen": "AER, chosen head",
+        "diagonal": "AER of the diagonal",
+    }
+    table = [["Model", *headings.values()]]
+    table += [[model, *(spread(x[name], ".1%") for name in headings)] for model, x in scored.groups("model").items()]
+    panels = [heatmap(weights, rows, columns, title="t5-small")]
+    published = (
+        "an AER of 10.5% for fast_align and 5.9% for Mgiza, on all 447 sentences (github.com/neulab/awesome-align)."
+    )
+    return Finding(
+        21, "In translation, content words attend to their counterparts.", panels, checks, text, table, published
+    )
+
+
+def _sinks(results: Results) -> Finding:
+    pretrained = results["pretrained_sinks"].derive(model=lambda row: row["model"].split("/")[-1])
+    models = _by_model(pretrained.groups("model") | {"Our en→fr model": results["sinks"].where(normalizer="softmax")})
+    checks = [
+        above(
+            "GPT-2: over 0.25 is on the first of 128 tokens, over all layers",
+            results["first_token"]["mass"].mean(),
+            _MUCH,
+            ".2f",
+        )
+    ]
+    for model, x in models.groups("model").items():
+        checks.append(above(f"{model}: the median token puts over 0.25 on sinks", x["sink"], _MUCH, ".2f"))
+        checks.append(
+            above(f"{model}: function words put more than content words", x["sink_function"], x["sink_content"], ".2f")
+        )
+    columns = {
+        "prefix": "Task prefix",
+        "stop": "Final full stop",
+        "end": "End token",
+        "most_on_end": "End token, at most",
+    }
+    table = [["Median weight on", *columns.values()]]
+    table += [[model, *(spread(x[name], ".2f") for name in columns)] for model, x in models.groups("model").items()]
+    kinds = [
+        row | {"arm": f"{row['model']}, {kind}", "mass": row[f"sink_{kind}"]}
+        for row in models.rows
+        for kind in ("function", "content")
+    ]
+    panels = [
+        dots(Table(kinds), "arm", "mass", title="Median weight on sinks, by kind of word"),
+        lines(results["first_token"], "layer", "mass", title="GPT-2's weight on its first token", ylim=(0, 1)),
+    ]
+    claim = "Much of the mass parks on a meaningless token, for function words above all."
+    text = "The sinks are the task prefix, the final full stop and the end token together, over 200 sentences."
+    published = "one small en→fr model is reported to put a median 0.45, and up to 0.84, on the end token."
+    return Finding(22, claim, panels, checks, text, table, published)
+
+
+def _sum_to_one(runs: Table, toy: Table) -> Finding:
+    def lighter(model: str, arms: Table, column: str, what: str) -> list[Check]:
+        """Where softmax has no sink to remove, no difference can settle the claim."""
+        others = arms.groups("normalizer")
+        softmax = others.pop("softmax")
+        checks = [
+            below(f"{model}: {name} lowers {what}", x[column], softmax[column], ".3f") for name, x in others.items()
+        ]
+        return checks if softmax["sink"].mean() > _MUCH else [check._replace(passed=None) for check in checks]
+
+    checks = lighter("Toy", toy, "sink", "the weight on the empty token")
+    checks += lighter("Our en→fr model", runs, "share", "the sinks' share of a row")
+    text = (
+        "The toy is built to need a sink: in one bare layer, three queries in four must output zero, "
+        "and the first token "
+        "is empty. Its error is relative to always giving zero. A prediction counts as unclear where the softmax model "
+        "puts under 0.25 on sinks, since there is then no sink to remove."
+    )
+    table = [["Normalizer", "Toy: a row's sum", "Toy: error", "En→fr: a row's sum", "En→fr: BLEU"]]
+    for name, x in runs.groups("normalizer").items():
+        bare = toy.where(normalizer=name)
+        table.append(
+            [
+                name,
+                spread(bare["total"], ".2f"),
+                spread(bare["error"], ".3f"),
+                spread(x["total"], ".2f"),
+                spread(x["bleu"]),
+            ]
+        )
+    panels = [
+        dots(toy, "normalizer", "sink", title="Toy: idle queries' weight on the empty token", xlim=(0, 1)),
+        dots(runs, "normalizer", "share", title="En→fr: the sinks' share of the median row", xlim=(0, 1)),
+    ]
+    return Finding(23, "Sinks arise because the weights must sum to one.", panels, checks, text, table)
+
+
+def _other_weights(models: Table) -> Finding:
+    checks = [
+        above(
+            f"{model}: weights over 0.35 nats away, half the most possible, keep every prediction",
+            x["divergence"],
+            0.35,
+            ".2f",
+        )
+        for model, x in models.groups("model").items()
+    ]
+    table = [["Model", "Tokens right", "With uniform weights"]]
+    table += [
+        [model, spread(x["accuracy"], ".1%"), spread(x["uniform_accuracy"], ".1%")]
+        for model, x in models.groups("model").items()
+    ]
+    text = (
+        "On two sentences for each model, a search moves the last layer's weights as far as it can, in Jensen-Shannon "
+        "divergence, while no likeliest token changes and no prediction moves by over 0.05 in total variation. "
+        "What it finds "
+        "is a lower bound. The table shows how much that layer's weights matter at all, on 100 sentences."
+    )
+    panels = [dots(models, "model", "divergence", title="Divergence of the weights found, nats", xlim=(0, 0.7))]
+    published = "claimed by Jain and Wallace (2019), and disputed by Wiegreffe and Pinter (2019)."
+    return Finding(24, "Very different weights can give the same prediction.", panels, checks, text, table, published)
+
+
+def _importance(models: Table) -> Finding:
+    measures = {"gradient_correlation": "the gradient", "leave_one_out_correlation": "leaving a token out"}
+    checks = [
+        below(f"{model}: Kendall's τ of the weights with {name} is under 0.5", x[column], 0.5, ".2f")
+        for model, x in models.groups("model").items()
+        for column, name in measures.items()
+    ]
+    agreement = "; ".join(
+        f"{model}, {spread(x['same_top_token'], '.0%')}" for model, x in models.groups("model").items()
+    )
+    text = f"On eight sentences each. How often the heaviest token is the one whose loss matters most: {agreement}."
+    panels = [
+        dots(models, "model", column, title=f"τ with {name}", xlim=(-0.2, 1)) for column, name in measures.items()
+    ]
+    return Finding(25, "One layer's weights do not say how much the output depends on a token.", panels, checks, text)

@@ -1,0 +1,87 @@
+"""The remedies, side by side."""
+
+import numpy as np
+
+from experiments.harness.evidence import Finding
+from experiments.harness.plots import dots, lines
+from experiments.harness.table import Results, Row, Table, spread
+
+TITLE, COMMAND = "Remedies", "python -m experiments.remedies"
+METHOD = """
+Each trains `configs/grammar_transformer.toml`, with one head of size 64, on the generated grammar. The first four rows
+are choices of scale. The others are added to 1/√d, as they are published; [the config page](config.md#modelattention)
+has their forms. The soft-cap is 50, QK-clip's τ is 100, and the sink logit and scalable softmax's s are learned.
+"""
+
+
+def findings(results: Results) -> list[Finding]:
+    return [_sensitivity(results["rates"].derive(loss=_capped)), _without_scale(results)]
+
+
+def sensitivity(runs: Table) -> float:
+    """The mean over rates of the loss, capped at the initial one, minus the best loss (Wortsman et al. 2023)."""
+    losses = runs.derive(loss=_capped)["loss"]
+    return float(losses.mean() - losses.min())
+
+
+def _capped(row: Row) -> float:
+    return row["first_loss"] if row["diverged"] or row["loss"] is None else min(row["loss"], row["first_loss"])
+
+
+def _sensitivity(runs: Table) -> Finding:
+    remedies, rates = runs.groups("remedy"), list(runs.groups("rate"))
+    scores = Table(
+        [
+            {"remedy": remedy, "sensitivity": sensitivity(one_seed)}
+            for remedy, group in remedies.items()
+            for one_seed in group.groups("seed").values()
+        ]
+    )
+    table = [["Remedy", *(f"Loss at {rate:g}" for rate in rates), "Sensitivity", "Largest logit", "Entropy"]]
+    for remedy, group in remedies.items():
+        losses, high = (spread(x["loss"], ".2f") for x in group.groups("rate").values()), group.where(rate=rates[-2])
+        table.append([remedy, *losses, spread(scores.where(remedy=remedy)["sensitivity"], ".2f"), *_attention(high)])
+    text = (
+        "Sensitivity is the mean over the rates of min(final loss, initial loss), minus the best loss (Wortsman et al. "
+        "2023). A remedy that learns little at every rate scores low too, so read it beside the losses. The largest "
+        f"logit and the entropy are those of the last step at {rates[-2]:g}. "
+        f"{runs['diverged'].sum():.0f} of {len(runs.rows)} runs diverged."
+    )
+    names = list(remedies)
+    families = [names[:4], names[1:2] + names[4:8], names[1:2] + names[8:]]
+    panels = [
+        lines(
+            Table([row for row in runs.rows if row["remedy"] in family]),
+            "rate",
+            column,
+            "remedy",
+            legend=column == "loss",
+            xscale="log",
+            yscale=scale,
+            title=title,
+        )
+        for column, title, scale in (
+            ("loss", "Test loss", "log"),
+            ("max_logit", "Largest logit", "log"),
+            ("entropy", "Entropy, nats", "linear"),
+        )
+        for family in families
+    ]
+    return Finding("sensitivity", "How much does a wrong learning rate cost?", panels, text=text, table=table)
+
+
+def _without_scale(results: Results) -> Finding:
+    rate = results["unscaled"]["rate"][0]
+    baselines = [row for row in results["rates"].where(rate=rate).rows if row["remedy"] in ("No scale", "1/√d")]
+    runs = Table([*baselines, *results["unscaled"].rows]).derive(loss=_capped)
+    table = [["Remedy", "Loss", "Largest logit", "Entropy"]]
+    table += [[remedy, spread(x["loss"], ".2f"), *_attention(x)] for remedy, x in runs.groups("remedy").items()]
+    text = f"Each addition is put on the unscaled dot product, at the one rate of {rate:g}."
+    panels = [dots(runs, "remedy", "loss", title="Test loss")]
+    return Finding("in_place_of_the_scale", "Can a remedy stand in for 1/√d?", panels, text=text, table=table)
+
+
+def _attention(runs: Table) -> list[str]:
+    """Logits differ by decades from seed to seed, so they get a median and a range."""
+    logits = runs["max_logit"]
+    return [f"{np.median(logits):,.0f} ({logits.min():,.0f} to {logits.max():,.0f})", spread(runs["entropy"], ".2f")]

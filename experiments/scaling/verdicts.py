@@ -1,0 +1,197 @@
+"""Claims 1 to 10, judged."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import stats
+
+from experiments.harness.evidence import Check, Finding, above, below, exceeds
+from experiments.harness.plots import dots, lines
+from experiments.harness.table import Results, Row, Table, spread
+
+TITLE, COMMAND = "The scale", "python -m experiments.scaling"
+METHOD = """
+The scale is that of Vaswani et al. (2017). Claims 1 to 7 are those of `attention-jax study saturation`, on Gaussian
+queries and keys. The grid trains `configs/grammar_transformer.toml` on the generated grammar, with Adam at 0.003 or
+0.01 and with SGD at 0.3 or 1; both clip the gradient's norm at 1. Translation trains
+`configs/multi30k_transformer.toml` at 0.0015 or 0.004. The toy is one bare layer of size 128 that must find its query
+among 16 keys.
+"""
+_OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
+
+
+def findings(results: Results) -> list[Finding]:
+    grid = Table([row | {"optimizer": name} for part, name in _OPTIMIZERS.items() for row in results[part].rows])
+    return [
+        *_at_initialization(results["initialization"].rows[0]),
+        _stall(results),
+        _onset(grid.derive(model=lambda row: f"{row['optimizer']}, {row['depth']}+{row['depth']} layers")),
+        _growth(grid.where(depth=2, head_size=64, scale="scaled")),
+        _trained_variance(grid.where(optimizer="Adam", depth=2), results["t5"]),
+    ]
+
+
+def _at_initialization(study: Row) -> Iterator[Finding]:
+    worked = study["worked"]
+    arms = Table([{"scale": name, "head_size": study["head_dims"]} | arm for name, arm in study["arms"].items()])
+    arms = arms.unfold("head_size", *study["arms"]["scaled"])
+    winners = Table([{"scale": name, "gap": (8, 16), "weight": x} for name, x in worked["winner"].items()])
+    example = Table([{"key": ("(1, 0)", "(0, 1)")} | worked]).unfold("key", "scores", "weights")
+    by_lead = Table([worked]).unfold("lead", "jacobian_norm_by_lead")
+
+    def panel(name: str, title: str, yscale: str = "linear") -> list:
+        return [lines(arms, "head_size", name, "scale", title=title, xscale="log", yscale=yscale)]
+
+    panels = [
+        panel("logit_std", "Standard deviation of the logits", "log"),
+        [lines(winners.unfold("gap", "weight"), "gap", "weight", "scale", title="The winner's weight", xticks=(8, 16))],
+        [dots(example, "key", name, title=name.capitalize(), ylabel="Key") for name in ("scores", "weights")],
+        panel("median_effective_keys", "Effective keys, median") + panel("mean_effective_keys", "Effective keys, mean"),
+        panel("wide_entropy", "Entropy among 4,096 keys, nats"),
+        [lines(by_lead, "lead", "jacobian_norm_by_lead", title="Jacobian norm", xlabel="One key's lead", yscale="log")],
+        panel("kernel_gradient", "Total gradient of W_Q", "log")
+        + panel("median_query_gradient", "The median row's gradient", "log")
+        + panel("starved", "Share of rows that starve")
+        + panel("concentration", "Share carried by the top tenth of rows"),
+    ]
+    for claim, drawn in zip(study["claims"], panels, strict=True):
+        yield Finding(claim["number"], claim["claim"], drawn, text=claim["measured"], given_verdict=claim["verdict"])
+
+
+def _stall(results: Results) -> Finding:
+    runs, toy = results["translation"], results["retrieval"]
+    unscaled = runs.where(scale="unscaled")
+    checks = [
+        above(
+            f"Multi30k, heads {heads}: BLEU is higher with the scale",
+            arms.where(scale="scaled")["bleu"],
+            arms.where(scale="unscaled")["bleu"],
+        )
+        for heads, arms in runs.groups("heads").items()
+    ]
+    checks += [
+        below("No unscaled run diverges", unscaled["diverged"].sum(), 1, ".0f"),
+        above("Its output has over 80% of the references' length", unscaled["length_ratio"], 0.8, ".0%"),
+        above("Over 90% of its translations are distinct", unscaled["distinct"], 0.9, ".0%"),
+        above(
+            "The toy's accuracy is 5 points higher with the scale",
+            toy.where(scale="scaled")["accuracy"],
+            toy.where(scale="unscaled")["accuracy"],
+            style=".1%",
+            by=0.05,
+        ),
+    ]
+    runs = runs.derive(arm=lambda row: f"{row['heads']}, {row['scale']}")
+    panels = [
+        dots(runs, "arm", "bleu", title="BLEU on Multi30k"),
+        dots(runs, "arm", "last_starved", title="Share of starved rows, last step"),
+        dots(toy, "scale", "accuracy", title="The toy's accuracy"),
+    ]
+    return Finding(8, "Unscaled, training stalls though outputs look normal.", panels, checks)
+
+
+def _onset(grid: Table) -> Finding:
+    cells = [
+        _harm(arms) | {"model": model, "head_size": size}
+        for model, runs in grid.groups("model").items()
+        for size, arms in runs.groups("head_size").items()
+    ]
+    harm = Table(cells)
+    correlation = stats.spearmanr(harm["saturated"], harm["ratio"])
+    calm = [cell for cell in cells if cell["saturated"] < 0.01]
+    checks = [
+        Check(
+            "The share of saturated rows ranks the settings by the harm done",
+            f"Spearman's ρ = {correlation.statistic:.2f} over {len(cells)} settings",
+            bool(correlation.statistic > 0) if correlation.pvalue < 0.05 else None,
+        ),
+        Check(
+            "Where under 1% of rows are saturated, there is no clear harm",
+            f"{sum(cell['hurts'] for cell in calm)} of {len(calm)} such settings are harmed",
+            not any(cell["hurts"] for cell in calm) if calm else None,
+        ),
+    ]
+    sizes = harm.groups("head_size")
+    table: list[list] = [
+        ["Head size", *sizes],
+        ["Saturated rows", *(f"{x['saturated'].mean():.0%}" for x in sizes.values())],
+    ]
+    table += [[model, *(cell["text"] for cell in x.rows)] for model, x in harm.groups("model").items()]
+    text = (
+        "Each cell has the test loss with the scale, then without; it is bold where the second is clearly higher, on a "
+        "logarithmic scale. Saturation is the unscaled model's at the first step. It rises with the head size and does "
+        "not know the optimizer, so this grid cannot show that it predicts more than the head size does."
+    )
+    panels = [
+        lines(runs, "head_size", "loss", "scale", title=model, xscale="log", yscale="log", ylabel="Test loss")
+        for model, runs in grid.groups("model").items()
+    ]
+    claim = "Saturation at initialization predicts where removing the scale hurts."
+    return Finding("where_it_hurts", claim, panels, checks, text, table)
+
+
+def _harm(arms: Table) -> Row:
+    scaled, unscaled = (arms.where(scale=scale) for scale in ("scaled", "unscaled"))
+    hurts = exceeds(np.log(unscaled["loss"]), np.log(scaled["loss"])) is True
+    text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
+    return {
+        "hurts": hurts,
+        "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
+        "saturated": unscaled["first_saturated"].mean(),
+        "text": f"**{text}**" if hurts else text,
+    }
+
+
+def _growth(runs: Table) -> Finding:
+    checks = [
+        below(
+            "At the first step, under 1% of rows are saturated",
+            runs.where(optimizer="Adam")["first_saturated"],
+            0.01,
+            ".1%",
+        )
+    ]
+    for optimizer, x in runs.groups("optimizer").items():
+        checks.append(
+            below(f"{optimizer}: entropy ends lower than it began", x["entropy"][:, -1], x["entropy"][:, 0], ".2f")
+        )
+        for name, column in (("W_Q", "query_norm"), ("W_K", "key_norm")):
+            checks.append(
+                above(f"{optimizer}: the norm of {name} ends higher", x[column][:, -1], x[column][:, 0], ".2f")
+            )
+    titles = {"entropy": "Entropy, nats", "query_norm": "Norm of W_Q", "key_norm": "Norm of W_K"}
+    curves = runs.unfold("steps", *titles)
+    panels = [lines(curves, "steps", name, "optimizer", title=title) for name, title in titles.items()]
+    claim = "With the scale, entropy is high at step 0 and falls as the norms of W_Q and W_K rise."
+    return Finding(
+        9, claim, panels, checks, "These are means over the layers of the grid's 2+2 model with head size 64."
+    )
+
+
+def _trained_variance(runs: Table, t5: Table) -> Finding:
+    scaled, unscaled = (runs.where(head_size=64, scale=scale)["logit_std"] for scale in ("scaled", "unscaled"))
+    cross = Table([row for row in t5.rows if row["site"].endswith("cross_attention")])
+    root = cross["head_size"][0] ** 0.5
+    checks = [
+        below("Scaled, d = 64: logits start with a spread under 1.25", scaled[:, 0], 1.25, ".2f"),
+        above("They end with a spread over 1.25", scaled[:, -1], 1.25, ".2f"),
+        above("Unscaled, the spread ends higher than it began", unscaled[:, -1], unscaled[:, 0]),
+        below(
+            f"t5-small has no scale, yet its spread is under √d = {root:g} in every layer", t5["logit_std"].max(), root
+        ),
+    ]
+    text = (
+        f"In t5-small's cross-attention, which has no position bias, the spread is {cross['logit_std'].min():.1f} to "
+        f"{cross['logit_std'].max():.1f}. In its median layer, "
+        f"W_K is {np.median(t5['key_over_query']):.1f} times as large "
+        "as W_Q. The spread is the standard deviation within a row."
+    )
+    curves = runs.where(head_size=64).unfold("steps", "logit_std")
+    kinds = t5.derive(kind=lambda row: "cross" if "cross" in row["site"] else row["site"].split(".")[0])
+    panels = [
+        lines(curves, "steps", "logit_std", "scale", title="Spread of our logits, d = 64", yscale="log"),
+        dots(kinds, "kind", "logit_std", title="Spread of t5-small's logits, a dot for each layer"),
+    ]
+    return Finding(
+        10, "The variance argument describes initialization only, not a trained model.", panels, checks, text
+    )

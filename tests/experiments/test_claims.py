@@ -1,0 +1,109 @@
+"""The five experiments at their smallest, the harness that they share, and the page that they feed."""
+
+import ast
+import importlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from experiments import findings
+from experiments.harness import corpora, page
+from experiments.harness.evidence import Check, Finding, exceeds
+from experiments.harness.lab import Lab, levels
+from experiments.harness.table import Table
+from experiments.maps.words import word_class, word_of_each
+from experiments.remedies.verdicts import sensitivity
+from tests.public_surface import ROOT, public_modules
+from tests.runs import finish, start, tree_of
+
+
+@pytest.mark.parametrize("name", findings.RESULTS)
+def test_a_smoke_run_writes_what_the_full_one_did(name, tmp_path):
+    gold = []
+    if name == "maps":
+        (tmp_path / "x.src-tgt").write_text("a cat ||| un chat\n" * 2)
+        (tmp_path / "x.gold").write_text("1-1 2-2\n" * 2)
+        gold = [f"--gold={tmp_path}"]
+    path = finish(start("--smoke", f"--workdir={tmp_path}", *gold, program=("-m", f"experiments.{name}"))).strip()
+    smoke, full = (json.loads(file.read_bytes()) for file in (Path(path), findings.RESULTS[name]))
+    assert {part: set(rows[0]) for part, rows in smoke.items()} == {part: set(rows[0]) for part, rows in full.items()}
+    assert all(len({row["seed"] for row in rows}) >= 3 for rows in full.values() if "seed" in rows[0])
+
+
+def test_the_findings_page_says_what_the_results_do():
+    chapters = page.read_chapters(findings.RESULTS)
+    assert page.render(chapters) == findings.PAGE.read_text(encoding="utf-8"), "run python -m experiments.findings"
+    claims = [finding for chapter in chapters for finding in chapter.findings if isinstance(finding.name, int)]
+    assert [claim.name for claim in claims if claim.verdict] == list(range(1, 26))
+
+
+def test_a_page_is_drawn(tmp_path):
+    page.write(page.read_chapters({"maps": findings.RESULTS["maps"]}), tmp_path / "page.md")
+    assert sorted(path.stem for path in tmp_path.rglob("*.png")) == ["21", "22", "23", "24", "25"]
+
+
+def test_a_sweep_chooses_its_rate_on_validation_and_resumes(tmp_path):
+    def results(measure):
+        lab = Lab("test", tmp_path, seeds=3, smoke=True)
+        lab.sweep("part", "grammar_transformer", {"norm": levels("model.norm", "layer")}, measure, rates=(50, 1e-2))
+        return json.loads(lab.save().read_bytes())["part"]
+
+    (row,) = results(lambda run: {"measured_at": run.config.training.learning_rate})
+    assert (row["norm"], row["rate"], row["measured_at"]) == ("layer", 1e-2, 1e-2)
+    before = tree_of(tmp_path)
+    assert results(lambda run: pytest.fail("measured again")) == [row]
+    assert tree_of(tmp_path) == before
+
+
+def test_experiments_use_only_the_public_api():
+    exported = {module: importlib.import_module(module).__all__ for module in public_modules()}
+    for path in set(ROOT.glob("experiments/**/*.py")) - set(ROOT.glob("experiments/benchmarks/*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("attention_jax"):
+                for alias in node.names:
+                    assert f"{node.module}.{alias.name}" in exported or alias.name in exported[node.module], path
+
+
+def test_the_interval_is_welchs():
+    first, second = [5.0, 6.5, 7.0], [1.0, 1.2, 1.1, 0.8]
+    low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    outcomes = [exceeds(first, second, by) for by in (low - 1e-6, low + 1e-6, high - 1e-6, high + 1e-6)]
+    assert outcomes == [True, None, None, False]
+    assert [exceeds(x, 1) for x in (2, 0, [2, 2], np.nan)] == [True, False, True, None]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "verdict"),
+    [
+        ([True, True], "holds"),
+        ([True, None], "holds with conditions"),
+        ([True, False], "holds with conditions"),
+        ([None, False], "fails"),
+        ([None], "not resolved at this scale"),
+    ],
+)
+def test_verdicts(outcomes, verdict):
+    assert Finding(1, "", [], [Check("", "", passed) for passed in outcomes]).verdict == verdict
+
+
+def test_sensitivity_worked_by_hand():
+    runs = [
+        {"first_loss": 6, "loss": loss, "diverged": diverged} for loss, diverged in ((1, 0), (3, 0), (9, 0), (2, 1))
+    ]
+    assert sensitivity(Table(runs)) == (0 + 2 + 5 + 5) / 4
+
+
+def test_reported_sentences_are_neither_trained_nor_validated_on():
+    config = corpora.data.DataConfig("copy", task_pairs=300, task_min_length=2, task_max_length=2)
+    used = {pair.source for split in corpora.data.generate_task(config) for pair in split}
+    unseen = {source for source, _ in corpora.unseen_pairs(config)}
+    assert unseen
+    assert not unseen & used
+
+
+def test_tokens_take_their_words_class():
+    tokens = [" L", "'", "homme", " d", "'", "une", " ville", ".", " </s>"]
+    assert list(map(word_class, word_of_each(tokens))) == ["content"] * 3 + ["function"] * 3 + ["content", None, None]
