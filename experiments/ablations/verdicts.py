@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Check, Finding, above, below
+from experiments.harness.evidence import Check, Finding, above, below, similar
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -36,17 +36,12 @@ def _scorers(results: Results) -> Finding:
     runs = _among(results["grammar"], *costs.groups("name"))
     bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
     time = {row["name"]: row["milliseconds"] for row in costs.rows}
+    best = min(("dot", "scaled_dot"), key=lambda name: runs.where(attention=name)["validation_loss"].mean())
     checks = [
-        below(
-            "Additive scores are at most 2 BLEU better than dot products",
+        similar(
+            f"Additive scores are within 2 BLEU of `{best}`, the better dot product",
             bleu["additive"],
-            bleu["dot"],
-            within=_SIMILAR,
-        ),
-        below(
-            "Dot products are at most 2 BLEU better than additive scores",
-            bleu["dot"],
-            bleu["additive"],
+            bleu[best],
             within=_SIMILAR,
         ),
         above("Additive scores take over 3 times as long", time["additive"] / time["dot"], 3),
@@ -65,8 +60,9 @@ def _scorers(results: Results) -> Finding:
         "Additive and dot-product scores reach similar quality; the dot product is far cheaper, but needs equal sizes."
     )
     text = (
-        "Costs are for 8 × 256 × 256 scores of size 64. In the model, "
-        "additive and general scores have parameters of their own."
+        "Costs are for 8 × 256 × 256 scores of size 64; the additive scorer recomputes its activations in the backward "
+        "pass. No model has converged, so BLEU here is speed of learning. Additive and general scores have parameters "
+        "that the others lack, and cosine scores lie within ±1, since no temperature is set."
     )
     published = "dot 18.6, general 17.3 and location 18.1 BLEU, on WMT14 en→de (Luong et al. 2015)."
     return Finding(15, claim, panels, checks, text, table, published)
@@ -118,7 +114,7 @@ def _normalization(sizes: Table, runs: Table) -> Finding:
         f"With softmax it changes {drift('softmax', 0):.2f} and {drift('softmax', 1):.2f} times: "
         "an average cannot grow, but "
         "one of values with no common mean shrinks. Trained, the model reaches "
-        f"{spread(runs.where(attention='unnormalized')['bleu'])} BLEU without normalization."
+        f"{spread(runs.where(attention='unnormalized')['bleu'])} BLEU with raw dot products as weights."
     )
     panels = [
         lines(

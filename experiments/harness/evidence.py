@@ -62,6 +62,13 @@ def below(prediction: str, first: Any, second: Any, style: str = ".1f", *, withi
     return Check(prediction, _against(first, second, style), exceeds(second, first, -within))
 
 
+def similar(prediction: str, first: Any, second: Any, *, within: float) -> Check:
+    sides = {exceeds(first, second, -within), exceeds(second, first, -within)}
+    return Check(
+        prediction, _against(first, second, ".1f"), False if False in sides else None if None in sides else True
+    )
+
+
 def _against(first: Any, second: Any, style: str) -> str:
     """A bare number is a threshold, which the prediction states."""
     return spread(first, style) + (f" against {spread(second, style)}" if np.ndim(second) else "")

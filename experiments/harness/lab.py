@@ -129,6 +129,7 @@ class Lab:
         about = {
             "minutes": round(sum(self._seconds.values()) / 60, 1),
             "device": jax.devices()[0].device_kind,
+            "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
             "jax": jax.__version__,
         }
         parts = (

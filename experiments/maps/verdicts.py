@@ -40,7 +40,7 @@ def _alignment(results: Results) -> Finding:
     ]
     (example,) = results["example"].rows
     weights, rows, columns = example["weights"], example["output"], example["source"]
-    text = "In the example of Bahdanau et al. (2015), t5-small gives " + " and ".join(
+    text = "In the example of Bahdanau et al. (2015), with subwords merged, t5-small gives " + " and ".join(
         f"{output} → {source} {weights[rows.index(output)][columns.index(source)]:.2f}"
         for output, source in (("L'accord", "agreement"), ("août", "August"))
         if output in rows
@@ -80,9 +80,9 @@ def _sinks(results: Results) -> Finding:
         )
     ]
     for model, x in models.groups("model").items():
-        checks.append(above(f"{model}: the median token puts over 0.25 on sinks", x["sink"], _MUCH, ".2f"))
+        checks.append(above(f"{model}: the median token puts over 0.25 on sinks", x["sink"], _MUCH, ".3f"))
         checks.append(
-            above(f"{model}: function words put more than content words", x["sink_function"], x["sink_content"], ".2f")
+            above(f"{model}: function words put more than content words", x["sink_function"], x["sink_content"], ".3f")
         )
     columns = {
         "prefix": "Task prefix",
@@ -113,7 +113,10 @@ def _sum_to_one(runs: Table, toy: Table) -> Finding:
         others = arms.groups("normalizer")
         softmax = others.pop("softmax")
         checks = [
-            below(f"{model}: {name} lowers {what}", x[column], softmax[column], ".3f") for name, x in others.items()
+            below(
+                f"{model}: {name} halves {what}", x[column], softmax[column], ".3f", within=-softmax[column].mean() / 2
+            )
+            for name, x in others.items()
         ]
         return checks if softmax["sink"].mean() > _MUCH else [check._replace(passed=None) for check in checks]
 
@@ -154,6 +157,8 @@ def _other_weights(models: Table) -> Finding:
         )
         for model, x in models.groups("model").items()
     ]
+    # A search that finds nothing does not show that there is nothing to find.
+    checks = [check._replace(passed=check.passed or None) for check in checks]
     table = [["Model", "Tokens right", "With uniform weights"]]
     table += [
         [model, spread(x["accuracy"], ".1%"), spread(x["uniform_accuracy"], ".1%")]
@@ -163,7 +168,8 @@ def _other_weights(models: Table) -> Finding:
         "On two sentences for each model, a search moves the last layer's weights as far as it can, in Jensen-Shannon "
         "divergence, while no likeliest token changes and no prediction moves by over 0.05 in total variation. "
         "What it finds "
-        "is a lower bound. The table shows how much that layer's weights matter at all, on 100 sentences."
+        "is a lower bound, so a miss counts as unclear. The table shows how much that layer's weights matter at all, "
+        "on 100 sentences."
     )
     panels = [dots(models, "model", "divergence", title="Divergence of the weights found, nats", xlim=(0, 0.7))]
     published = "claimed by Jain and Wallace (2019), and disputed by Wiegreffe and Pinter (2019)."
@@ -178,9 +184,13 @@ def _importance(models: Table) -> Finding:
         for column, name in measures.items()
     ]
     agreement = "; ".join(
-        f"{model}, {spread(x['same_top_token'], '.0%')}" for model, x in models.groups("model").items()
+        f"{spread(x['same_top_token'], '.0%')} for {model[0].lower()}{model[1:]}"
+        for model, x in models.groups("model").items()
     )
-    text = f"On eight sentences each. How often the heaviest token is the one whose loss matters most: {agreement}."
+    text = (
+        "On eight sentences each. How often the heaviest token is also the one that matters most when left out: "
+        f"{agreement}."
+    )
     panels = [
         dots(models, "model", column, title=f"τ with {name}", xlim=(-0.2, 1)) for column, name in measures.items()
     ]

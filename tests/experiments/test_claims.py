@@ -11,7 +11,7 @@ from scipy import stats
 
 from experiments import findings
 from experiments.harness import corpora, page
-from experiments.harness.evidence import Check, Finding, exceeds
+from experiments.harness.evidence import Check, Finding, exceeds, similar
 from experiments.harness.lab import Lab, levels
 from experiments.harness.table import Table
 from experiments.maps.words import word_class, word_of_each
@@ -65,6 +65,13 @@ def test_experiments_use_only_the_public_api():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("attention_jax"):
                 for alias in node.names:
                     assert f"{node.module}.{alias.name}" in exported or alias.name in exported[node.module], path
+
+
+def test_similarity_needs_both_sides():
+    outcomes = [
+        similar("", x, [5, 5.1, 5], within=1).passed for x in ([5, 5.2, 5.1], [9, 9, 9.1], [1, 1, 1.1], [1, 5, 9])
+    ]
+    assert outcomes == [True, False, False, None]
 
 
 def test_the_interval_is_welchs():
