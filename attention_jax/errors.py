@@ -4,6 +4,8 @@ import difflib
 import math
 from collections.abc import Iterable
 
+__all__ = ["InputError"]
+
 
 class InputError(ValueError):
     """A flag, setting or file is wrong. The command prints the message alone, with no traceback."""

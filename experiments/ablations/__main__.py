@@ -11,7 +11,8 @@ from jax import Array
 from attention_jax import positions, scorers
 from experiments.ablations import costs, properties
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Factors, Lab, Run, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, attention, conduct, levels
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 
 
@@ -26,7 +27,9 @@ def key_only(query: Array, key: Array) -> Array:
     return scorers.dot(jnp.ones_like(query), key)
 
 
-DOT, WINDOW = attention(scorer="dot"), attention(scorer="dot", local="monotonic", local_half_width=2)
+# Ablations start from the better of the two dot products, by validation loss.
+DOT = attention(scorer="scaled_dot")
+WINDOW = DOT | attention(local="monotonic", local_half_width=2)
 SCORERS = {name: attention(scorer=name) for name in ("additive", "general", "scaled_dot", "cosine", "dot")}
 ABLATIONS = {
     "fixed vector": {"model.architecture": "rnn_none"},
@@ -60,7 +63,10 @@ def experiment(lab: Lab) -> None:
     lab.once("context", properties.context_sizes)
     lab.once("gradients", properties.scorer_gradients)
     lab.sweep("grammar", "generated_rnn", {"attention": SCORERS | ABLATIONS}, measures.greedy_bleu, rates=RATES)
-    order: Factors = {"task": levels("data.path", "copy", "reverse"), "attention": {"dot": DOT, "window": WINDOW}}
+    order: Factors = {
+        "task": levels("data.path", "copy", "reverse"),
+        "attention": {"scaled_dot": DOT, "window": WINDOW},
+    }
     lab.sweep("word_order", "generated_rnn", order, measures.greedy_bleu, rates=RATES)
     encodings = {"positions": levels("model.positions", "none", "sinusoidal")}
     lab.sweep("positions", "grammar_transformer", encodings, order_blindness, rates=(3e-3, 1e-2))

@@ -12,7 +12,8 @@ from jax import Array
 from attention_jax import models, probes
 from attention_jax.nn import Sequences
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, Run, conduct, levels
+from experiments.harness.lab import Lab, conduct, levels
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 
 # Reversing the source means nothing to an encoder that reads both ways.
@@ -43,7 +44,7 @@ def by_length(run: Run) -> Row:
 
 def by_sentences_joined(run: Run) -> Row:
     """The same test sentences, alone and joined, so that only their length differs."""
-    single = corpora.unseen_pairs(run.config.data)
+    single = _that_fit_when_joined(run, corpora.unseen_pairs(run.config.data))
     groups = [corpora.joined(single, count) for count in JOINED]
     hypotheses = [measures.translate(run.translator, pairs) for pairs in groups]
     scores = list(map(measures.bleu, hypotheses, groups))
@@ -82,6 +83,13 @@ def _first_token_loss(model: models.SequenceModel, source: Sequences, inputs: Se
 _position_gradients = jax.jit(probes.position_gradients(_first_token_loss))
 
 
+def _that_fit_when_joined(run: Run, pairs: list[corpora.Pair]) -> list[corpora.Pair]:
+    """Training drops what is over the recipe's length limit, and decoding would cut it."""
+    most, encode = JOINED[-1], run.translator.tokenizer.encode
+    fits = [max(map(len, encode(pair))) <= run.config.data.max_length for pair in corpora.joined(pairs, most)]
+    return [pair for pair, kept in zip(pairs, np.repeat(fits, most), strict=False) if kept]
+
+
 def _ends(run: Run, pairs: list[corpora.Pair]) -> Row:
     """The end token is left out."""
     rows = [row.compressed()[:-1] for row in measures.token_scores(run.translator, pairs)[1]]
@@ -109,25 +117,19 @@ def _recall_by_frequency(hypotheses: list[str], pairs: list[corpora.Pair], corpu
     }
 
 
-def joined_multi30k(lab: Lab) -> Path:
-    splits = {split: corpora.read_pairs(lab.multi30k(), split) for split in corpora.SPLITS}
-    for split in ("train", "val"):
-        splits[split] = [pair for count in JOINED for pair in corpora.joined(splits[split], count)]
-    return lab.corpus(splits)
-
-
 def experiment(lab: Lab) -> None:
     def sized(*widths: int) -> dict:
         return {"state_size": levels("model.width", *widths), "context": CONTEXTS}
 
-    copy = {"data.path": "copy"}
+    splits, copy = lab.multi30k(), {"data.path": "copy"}
+    for split in ("train", "val"):
+        splits[split] = [pair for count in JOINED for pair in corpora.joined(splits[split], count)]
     lab.sweep("copy", "generated_rnn", sized(32, 64, 128), by_length, settings=copy, rates=RATES)
     cells = {cell: CONTEXTS["fixed vector"] | {"model.cell": cell} for cell in ("plain", "lstm", "gru")}
     cells |= {f"gru, {context}": CONTEXTS[context] for context in ("reversed source", "attention")}
     lab.sweep("cells", "generated_rnn", {"cell": cells}, gradient_by_distance, settings=copy, rates=RATES)
     lab.sweep("grammar", "generated_rnn", sized(32, 64), by_length, rates=RATES)
-    joined = corpora.english_to_french(joined_multi30k(lab))
-    lab.sweep("multi30k", "joined_rnn", sized(64, 128), by_sentences_joined, settings=joined)
+    lab.sweep("multi30k", "joined_rnn", sized(64, 128), by_sentences_joined, settings=lab.training_on(splits))
 
 
 if __name__ == "__main__":

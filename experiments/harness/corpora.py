@@ -8,6 +8,7 @@ from pathlib import Path
 from absl import flags
 
 from attention_jax import data
+from attention_jax.errors import InputError
 
 _DATA = flags.DEFINE_string("data", None, "A folder with Multi30k's {train,val,test}.{en,fr}; by default, a download.")
 _TEST_PAIRS = 600
@@ -26,10 +27,11 @@ def english_to_french(folder: Path) -> dict[str, str]:
 
 
 def read_pairs(folder: Path, split: str) -> list[Pair]:
-    paths = (folder / f"{split}.{language}" for language in ("en", "fr"))
-    sources, targets = (data.read_lines(path if path.exists() else f"{path}.gz") for path in paths)
+    paths = [folder / f"{split}.{language}" for language in ("en", "fr")]
+    sides = (data.read_lines(f"{path}.gz" if Path(f"{path}.gz").exists() else path) for path in paths)
+    sources, targets = ("\n".join(lines).rstrip().split("\n") for lines in sides)
     if len(sources) != len(targets):
-        raise ValueError(f"in {folder}, {split}.en has {len(sources)} lines but {split}.fr has {len(targets)}")
+        raise InputError(f"in {folder}, {split}.en has {len(sources)} lines but {split}.fr has {len(targets)}")
     return [pair for pair in zip(sources, targets, strict=True) if all(map(str.strip, pair))]
 
 

@@ -1,8 +1,11 @@
 """Starting a script."""
 
+import sys
 from collections.abc import Callable
 
 from absl import app, flags, logging
+
+from attention_jax.errors import InputError
 
 SMOKE = flags.DEFINE_bool("smoke", False, "Use tiny sizes, to check that the script runs. The figures mean nothing.")
 
@@ -14,6 +17,9 @@ def launch(main: Callable[[], None]) -> None:
         if arguments[1:]:
             raise app.UsageError(f"this script takes only flags, but got {arguments[1]!r}")
         logging.set_verbosity(logging.WARNING)
-        main()
+        try:
+            main()
+        except (InputError, KeyboardInterrupt) as error:
+            sys.exit(str(error) or "interrupted")
 
     app.run(quietly)

@@ -12,7 +12,7 @@ from attention_jax.decoding import Translator
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from experiments.harness.corpora import Pair, unseen_pairs
-from experiments.harness.lab import Run
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 
 _BATCH = 50
@@ -38,11 +38,17 @@ def token_scores(translator: Translator, pairs: Sequence[Pair]) -> tuple[np.ma.M
 
 
 def loss(run: Run) -> Row:
-    return {"loss": float(token_scores(run.translator, unseen_pairs(run.config.data))[0].mean())}
+    """At most the loss of the first step, which is also what a run that diverged gets."""
+    first, last = run.metrics[0]["loss"], token_scores(run.translator, unseen_pairs(run.config.data))[0].mean()
+    return {"loss": float(last) if "validation_loss" in run.metrics[-1] and last < first else first}
 
 
 def translate(translator: Translator, pairs: Sequence[Pair]) -> list[str]:
-    return translator.translate([source for source, _ in pairs], beam=1)
+    """Greedily. A model that diverged may be unable to write anything."""
+    try:
+        return translator.translate([source for source, _ in pairs], beam=1)
+    except FloatingPointError:
+        return [""] * len(pairs)
 
 
 def bleu(hypotheses: Sequence[str], pairs: Sequence[Pair]) -> float:

@@ -1,5 +1,6 @@
 """The one way in which results are read and aggregated."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,11 @@ class Table:
         self.rows = rows
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.array([row[name] for row in self.rows], float)
+        values = [row[name] for row in self.rows]
+        if isinstance(values[0], list):
+            # A run that diverged has shorter curves.
+            values = list(zip(*itertools.zip_longest(*values), strict=True))
+        return np.array(values, float)
 
     def where(self, **levels: Any) -> "Table":
         return Table([row for row in self.rows if all(row[name] == level for name, level in levels.items())])

@@ -9,7 +9,8 @@ from attention_jax import analysis
 from attention_jax.decoding import Translator
 from experiments.harness import corpora, measures
 from experiments.harness.corpora import T5, T5_PREFIX
-from experiments.harness.lab import Lab, Run, attention, conduct
+from experiments.harness.lab import Lab, attention, conduct
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 from experiments.maps import faithfulness, gold_links, idling, sinks
 
@@ -47,7 +48,7 @@ def alignment(run: Run) -> Row:
 
 def experiment(lab: Lab) -> None:
     multi30k, gold = lab.multi30k(), _GOLD.value and gold_links.read_gold(Path(_GOLD.value))
-    pairs, t5 = corpora.read_pairs(multi30k, "test"), functools.cache(lambda: lab.pretrained(T5))
+    pairs, t5 = multi30k["test"], functools.cache(lambda: lab.pretrained(T5))
     explain = functools.partial(faithfulness.of_last_layer, search_steps=1 if lab.smoke else 200)
 
     def pretrained_sinks(pairs: list[corpora.Pair]) -> list[Row]:
@@ -63,7 +64,7 @@ def experiment(lab: Lab) -> None:
     lab.once("first_token", lambda pairs: sinks.on_first_token(lab.pretrained(GPT2), pairs), pairs)
     lab.once("t5_faithfulness", lambda pairs: [explain(t5(), pairs, T5_PREFIX)], pairs)
     lab.sweep("alignment", "grammar_transformer", {}, alignment)
-    sweep = functools.partial(lab.sweep, recipe="multi30k_transformer", settings=corpora.english_to_french(multi30k))
+    sweep = functools.partial(lab.sweep, recipe="multi30k_transformer", settings=lab.training_on(multi30k))
     sweep(
         "sinks",
         factors={"normalizer": NORMALIZERS},

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import app
-
 from attention_jax import analysis, data
 from attention_jax.decoding import Translator
+from attention_jax.errors import InputError
 from experiments.harness.table import Row
 from experiments.maps.words import word_class
 
@@ -22,10 +21,10 @@ def generated_gold(config: data.DataConfig) -> list[Gold]:
 
 def read_gold(folder: Path) -> list[Gold]:
     if len(paths := list(folder.glob("*.src-tgt"))) != 1:
-        raise app.UsageError(f"{folder} needs one .src-tgt file, but has {len(paths)}")
+        raise InputError(f"{folder} needs one .src-tgt file, but has {len(paths)}")
     pairs, links = (data.read_lines(path) for path in (paths[0], paths[0].with_suffix(".gold")))
     if len(pairs) != len(links) or not all(pair.count("|||") == 1 for pair in pairs):
-        raise app.UsageError(f"each line of {paths[0]} needs one ||| and a line of links in the .gold file")
+        raise InputError(f"each line of {paths[0]} needs one ||| and a line of links in the .gold file")
     sides = ([" ".join(side.split()) for side in pair.split("|||")] for pair in pairs)
     return [(source, target, *analysis.parse_links(line)) for (source, target), line in zip(sides, links, strict=True)]
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from experiments.harness import measures
-from experiments.harness.lab import Lab, Run, attention, conduct
+from experiments.harness.lab import Lab, attention, conduct
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 
 # The range of Wortsman et al. (2023).
@@ -29,7 +30,6 @@ ADDITIONS = {
 
 def stability(run: Run) -> Row:
     return measures.loss(run) | {
-        "first_loss": run.metrics[0]["loss"],
         "max_logit": measures.probed(run, "max_logit", np.max)[-1],
         "entropy": measures.probed(run, "entropy")[-1],
     }

@@ -4,7 +4,7 @@ import numpy as np
 
 from experiments.harness.evidence import Finding
 from experiments.harness.plots import dots, lines
-from experiments.harness.table import Results, Row, Table, spread
+from experiments.harness.table import Results, Table, spread
 
 TITLE, COMMAND = "Remedies", "python -m experiments.remedies"
 METHOD = """
@@ -15,17 +15,12 @@ has their forms. The soft-cap is 50, QK-clip's τ is 100, and the sink logit and
 
 
 def findings(results: Results) -> list[Finding]:
-    return [_sensitivity(results["rates"].derive(loss=_capped)), _without_scale(results)]
+    return [_sensitivity(results["rates"]), _without_scale(results)]
 
 
 def sensitivity(runs: Table) -> float:
-    """The mean over rates of the loss, capped at the initial one, minus the best loss (Wortsman et al. 2023)."""
-    losses = runs.derive(loss=_capped)["loss"]
-    return float(losses.mean() - losses.min())
-
-
-def _capped(row: Row) -> float:
-    return row["first_loss"] if row["diverged"] or row["loss"] is None else min(row["loss"], row["first_loss"])
+    """The mean over rates of the loss, which `measures.loss` caps, minus the best loss (Wortsman et al. 2023)."""
+    return float(runs["loss"].mean() - runs["loss"].min())
 
 
 def _sensitivity(runs: Table) -> Finding:
@@ -73,7 +68,7 @@ def _sensitivity(runs: Table) -> Finding:
 def _without_scale(results: Results) -> Finding:
     rate = results["unscaled"]["rate"][0]
     baselines = [row for row in results["rates"].where(rate=rate).rows if row["remedy"] in ("No scale", "1/√d")]
-    runs = Table([*baselines, *results["unscaled"].rows]).derive(loss=_capped)
+    runs = Table([*baselines, *results["unscaled"].rows])
     table = [["Remedy", "Loss", "Largest logit", "Entropy"]]
     table += [[remedy, spread(x["loss"], ".2f"), *_attention(x)] for remedy, x in runs.groups("remedy").items()]
     text = f"Each addition is put on the unscaled dot product, at the one rate of {rate:g}."

@@ -6,7 +6,8 @@ import numpy as np
 from attention_jax import probes, studies
 from attention_jax.decoding import Translator
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Factors, Lab, Run, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, attention, conduct, levels
+from experiments.harness.store import Run
 from experiments.harness.table import Row
 from experiments.scaling import retrieval
 
@@ -73,9 +74,7 @@ def experiment(lab: Lab) -> None:
     multi30k = lab.multi30k()
     lab.once("initialization", at_initialization)
     lab.once("retrieval", retrieval_toy, lab.seeds, 1 if lab.smoke else 900)
-    lab.once(
-        "t5", lambda pairs: trained_scores(lab.pretrained(corpora.T5), pairs), corpora.read_pairs(multi30k, "test")
-    )
+    lab.once("t5", lambda pairs: trained_scores(lab.pretrained(corpora.T5), pairs), multi30k["test"])
     for optimizer, rates in RATES.items():
         settings = {"training.optimizer": optimizer}
         lab.sweep(optimizer, "grammar_transformer", GRID, loss_and_growth, settings=settings, rates=rates)
@@ -84,7 +83,7 @@ def experiment(lab: Lab) -> None:
         "multi30k_transformer",
         {"heads": HEADS, "scale": SCALES},
         translation_quality,
-        settings=corpora.english_to_french(multi30k),
+        settings=lab.training_on(multi30k),
         rates=(1.5e-3, 4e-3),
     )
 

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from attention_jax.training import load_config, read_metrics
 from experiments import findings
-from experiments.harness import corpora, page
-from experiments.harness.evidence import Check, Finding, exceeds, similar
+from experiments.harness import corpora, measures, page
+from experiments.harness.evidence import Check, Finding, control, exceeds, similar
 from experiments.harness.lab import Lab, levels
 from experiments.harness.table import Table
 from experiments.maps.words import word_class, word_of_each
 from experiments.remedies.verdicts import sensitivity
+from tests.conftest import TINY
 from tests.public_surface import ROOT, public_modules
 from tests.runs import finish, start, tree_of
 
@@ -40,9 +42,10 @@ def test_the_findings_page_says_what_the_results_do():
     assert [claim.name for claim in claims if claim.verdict] == list(range(1, 26))
 
 
-def test_a_page_is_drawn(tmp_path):
-    page.write(page.read_chapters({"maps": findings.RESULTS["maps"]}), tmp_path / "page.md")
-    assert sorted(path.stem for path in tmp_path.rglob("*.png")) == ["21", "22", "23", "24", "25"]
+def test_every_picture_is_drawn(tmp_path):
+    page.write(page.read_chapters(findings.RESULTS), tmp_path / "page.md")
+    drawn, kept = ({path.name for path in folder.glob("images/findings/*")} for folder in (tmp_path, ROOT / "docs"))
+    assert drawn == kept
 
 
 def test_a_sweep_chooses_its_rate_on_validation_and_resumes(tmp_path):
@@ -96,11 +99,21 @@ def test_verdicts(outcomes, verdict):
     assert Finding(1, "", [], [Check("", "", passed) for passed in outcomes]).verdict == verdict
 
 
+def test_a_control_cannot_save_a_claim():
+    assert Finding(1, "", [], [control(Check("", "", True)), Check("", "", False)]).verdict == "fails"
+
+
 def test_sensitivity_worked_by_hand():
-    runs = [
-        {"first_loss": 6, "loss": loss, "diverged": diverged} for loss, diverged in ((1, 0), (3, 0), (9, 0), (2, 1))
-    ]
-    assert sensitivity(Table(runs)) == (0 + 2 + 5 + 5) / 4
+    assert sensitivity(Table([{"loss": loss} for loss in (3, 1, 6, 6)])) == (2 + 0 + 5 + 5) / 4
+
+
+def test_a_run_that_diverges_is_a_result(tmp_path):
+    lab = Lab("test", tmp_path, seeds=3, smoke=True)
+    config = load_config("transformer_tiny", TINY | {"training.learning_rate": 1e30, "training.steps": 3})
+    row = lab.store.measured("test", config, lambda run: measures.loss(run) | measures.greedy_bleu(run))
+    first_loss = read_metrics(next(tmp_path.rglob("run.json")).parent)[0]["loss"]
+    assert row == {"diverged": True, "validation_loss": None, "loss": pytest.approx(first_loss, 1e-3), "bleu": 0}
+    np.testing.assert_equal(Table([{"curve": [1, 2]}, {"curve": [3]}])["curve"], [[1, 2], [3, np.nan]])
 
 
 def test_reported_sentences_are_neither_trained_nor_validated_on():
