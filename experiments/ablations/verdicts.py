@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Check, Finding, above, below, similar
+from experiments.harness.evidence import Check, Finding, above, below, control, similar
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
 TITLE, COMMAND = "Score, normalize, mix", "python -m experiments.ablations"
 METHOD = """
 `configs/generated_rnn.toml`, a two-way GRU with Bahdanau's wiring, trains on the generated grammar at 0.004 or 0.01.
-Only the attention changes, and each ablation starts from the plain dot product. Quality within 2 BLEU counts as
-similar. A cost is that of a forward and backward pass on two cores: the median time of contestants that take turns, and
-the scratch memory that the compiler counts.
+Only the attention changes, and each ablation starts from `scaled_dot`. Quality within 2 BLEU counts as similar. A cost
+is that of a forward and backward pass: the median time of contestants that take turns, and the scratch memory that the
+compiler counts.
 """
 _SIMILAR = 2.0
 
@@ -79,13 +79,13 @@ def _ablations(runs: Table, order: Table) -> Finding:
         )
         for name in ("uniform", "key only", "query only")
     ]
-    checks.append(below("A window loses on the grammar, which moves words", bleu["window"], bleu["dot"]))
+    checks.append(below("A window loses on the grammar, which moves words", bleu["window"], bleu["scaled_dot"]))
     copying, reversing = (
         [x["bleu"] for x in order.where(task=task).groups("attention").values()] for task in ("copy", "reverse")
     )
     checks.append(below("It loses on reversing", reversing[1], reversing[0]))
-    checks.append(above("It loses at most 2 BLEU on copying", copying[1], copying[0], by=-_SIMILAR))
-    shown = _among(runs, "dot", "fixed vector", "uniform", "key only", "query only", "window")
+    checks.append(control(above("It loses at most 2 BLEU on copying", copying[1], copying[0], by=-_SIMILAR)))
+    shown = _among(runs, "scaled_dot", "fixed vector", "uniform", "key only", "query only", "window")
     order = order.derive(arm=lambda row: f"{row['task']}, {row['attention']}")
     panels = [dots(shown, "attention", "bleu", title="BLEU on the grammar"), dots(order, "arm", "bleu", title="BLEU")]
     claim = (
@@ -109,12 +109,12 @@ def _normalization(sizes: Table, runs: Table) -> Finding:
     checks = [
         above(f"{span}, with values of mean {mean}, it grows over 2 times", drift("none", mean), 2) for mean in (0, 1)
     ]
-    trained = _among(runs, "dot", "unnormalized")
+    trained = _among(runs, "scaled_dot", "unnormalized")
     text = (
         f"With softmax it changes {drift('softmax', 0):.2f} and {drift('softmax', 1):.2f} times: "
         "an average cannot grow, but "
         "one of values with no common mean shrinks. Trained, the model reaches "
-        f"{spread(runs.where(attention='unnormalized')['bleu'])} BLEU with raw dot products as weights."
+        f"{spread(runs.where(attention='unnormalized')['bleu'])} BLEU with its logits as weights."
     )
     panels = [
         lines(
@@ -142,7 +142,7 @@ def _hard(gradients: Table, runs: Table) -> Finding:
     )
     panels = [
         dots(gradients, "normalizer", "query", title="Gradient norm at the queries"),
-        dots(_among(runs, "dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
+        dots(_among(runs, "scaled_dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
     ]
     return Finding(18, "Hard (argmax) attention passes no gradient to the scorer.", panels, checks, text)
 
@@ -162,10 +162,12 @@ def _length(costs: Table) -> Finding:
     ]
     rates = costs.derive(rate=lambda row: row["operations"] / row["milliseconds"] / 1e6)
     attention, gru = (np.median(rates.where(name=name)["rate"]) for name in ("dense", "GRU"))
-    checks.append(above("On one sequence, it does over 2 times a GRU's arithmetic per second", attention / gru, 2))
+    checks.append(
+        above("On one sequence, dense attention does over 2 times a GRU's arithmetic per second", attention / gru, 2)
+    )
     text = (
         f"The GRU's time grows to the power {power('GRU', 'milliseconds'):.1f}. "
-        "Two cores show little of what parallel hardware would."
+        "A few CPU cores show little of what parallel hardware would."
     )
     titles = {"milliseconds": "Milliseconds", "megabytes": "Megabytes", "rate": "GFLOP/s"}
     panels = [lines(rates, "length", y, "name", title=title, xscale="log", yscale="log") for y, title in titles.items()]
@@ -179,7 +181,7 @@ def _positions(runs: Table) -> Finding:
         below(
             "Without encodings, shuffling the source moves no logit by 0.001", blind["logit_change"].max(), 1e-3, ".0e"
         ),
-        above("With them, it moves some by over 1", seeing["logit_change"].min(), 1),
+        control(above("With them, it moves some by over 1", seeing["logit_change"].min(), 1)),
         below("BLEU is lower without them", blind["bleu"], seeing["bleu"]),
     ]
     text = (

@@ -13,8 +13,8 @@ METHOD = """
 A GRU reads the source one way, and its decoder gets the last state, that of the reversed source, or Bahdanau's
 attention. `configs/generated_rnn.toml` trains at 0.004 or 0.01 on copying 3 to 24 letters and on the generated grammar;
 their test sentences are split into thirds by length. `configs/joined_rnn.toml` trains at one rate on Multi30k sentences
-joined in ones, twos and threes, and is tested on the same test sentences joined in each way. A prediction is for a
-task's largest state, unless it says otherwise.
+joined in ones, twos and threes, and is tested on the same test sentences joined in each way, without those that would
+pass its limit of 80 subwords. A prediction is for a task's largest state, unless it says otherwise.
 """
 FIXED, REVERSED, ATTENTION = "fixed vector", "reversed source", "attention"
 _TASKS = {"copy": "Copy", "grammar": "Generated grammar", "multi30k": "Joined Multi30k"}
@@ -27,8 +27,9 @@ def findings(results: Results) -> list[Finding]:
 
 
 def _kept(runs: Table) -> np.ndarray:
-    """The long sentences' BLEU as a share of the short ones'."""
-    return runs["bleu_by_length"][:, -1] / runs["bleu_by_length"][:, 0]
+    """The long sentences' BLEU as a share of the short ones', or NaN where there is next to none to keep."""
+    short, *_, long = runs["bleu_by_length"].T
+    return long / np.where(short < 1, np.nan, short)
 
 
 def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
@@ -39,7 +40,7 @@ def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
             below(f"{task}: on long sentences, a fixed vector keeps under 90% of its BLEU", fixed, 0.9, ".0%")
         )
         checks.append(above(f"{task}: attention keeps over 90%", attention, 0.9, ".0%"))
-    words = largest[_TASKS["multi30k"]].derive(ratio=lambda row: row["rare_recall"] / row["common_recall"])
+    words = largest[_TASKS["multi30k"]].derive(ratio=lambda row: row["rare_recall"] / (row["common_recall"] or np.nan))
     fixed, attention = (words.where(context=context)["ratio"] for context in (FIXED, ATTENTION))
     checks.append(below("A fixed vector finds rare words under 90% as often as others", fixed, 0.9, ".0%"))
     checks.append(above("Attention finds them over 90% as often", attention, 0.9, ".0%"))

@@ -15,6 +15,7 @@ class Check(NamedTuple):
     prediction: str
     measured: str
     passed: bool | None
+    is_control: bool = False
 
 
 class Finding(NamedTuple):
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        outcomes = {check.passed for check in self.checks}
+        outcomes = {check.passed for check in self.checks if not (check.is_control and check.passed)}
         if not outcomes:
             return self.given_verdict
         if True in outcomes:
@@ -60,6 +61,11 @@ def above(prediction: str, first: Any, second: Any, style: str = ".1f", *, by: f
 def below(prediction: str, first: Any, second: Any, style: str = ".1f", *, within: float = 0.0) -> Check:
     """That `first` is under `second` + `within`."""
     return Check(prediction, _against(first, second, style), exceeds(second, first, -within))
+
+
+def control(check: Check) -> Check:
+    """A side condition, which can count against a claim but never for it."""
+    return check._replace(is_control=True)
 
 
 def similar(prediction: str, first: Any, second: Any, *, within: float) -> Check:

@@ -20,6 +20,8 @@ class Chapter(NamedTuple):
     command: str
     method: str
     about: Row
+    runs: int
+    diverged: int
     findings: Sequence[Finding]
 
 
@@ -28,8 +30,11 @@ def read_chapters(files: Mapping[str, Path]) -> list[Chapter]:
     chapters = []
     for name, path in files.items():
         verdicts, results = importlib.import_module(f"experiments.{name}.verdicts"), read_results(path)
-        about, findings = results["about"].rows[0], verdicts.findings(results)
-        chapters.append(Chapter(name, verdicts.TITLE, verdicts.COMMAND, verdicts.METHOD.strip(), about, findings))
+        diverged = [row["diverged"] for table in results.values() for row in table.rows if "diverged" in row]
+        texts = verdicts.TITLE, verdicts.COMMAND, verdicts.METHOD.strip()
+        chapters.append(
+            Chapter(name, *texts, results["about"].rows[0], len(diverged), sum(diverged), verdicts.findings(results))
+        )
     return chapters
 
 

@@ -125,7 +125,8 @@ def _sum_to_one(runs: Table, toy: Table) -> Finding:
     text = (
         "The toy is built to need a sink: in one bare layer, three queries in four must output zero, "
         "and the first token "
-        "is empty. Its error is relative to always giving zero. A prediction counts as unclear where the softmax model "
+        "is empty. Its sink logit is fixed at 0, and the en→fr model's is learned. "
+        "Its error is relative to always giving zero. A prediction counts as unclear where the softmax model "
         "puts under 0.25 on sinks, since there is then no sink to remove."
     )
     table = [["Normalizer", "Toy: a row's sum", "Toy: error", "En→fr: a row's sum", "En→fr: BLEU"]]

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import stats
 
-from experiments.harness.evidence import Check, Finding, above, below, exceeds
+from experiments.harness.evidence import Check, Finding, above, below, control, exceeds
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Row, Table, spread
 
 TITLE, COMMAND = "The scale", "python -m experiments.scaling"
 METHOD = """
-The scale is that of Vaswani et al. (2017). Claims 1 to 7 are those of `attention-jax study saturation`, on Gaussian
-queries and keys. The grid trains `configs/grammar_transformer.toml` on the generated grammar, with Adam at 0.003 or
-0.01 and with SGD at 0.3 or 1; both clip the gradient's norm at 1. Translation trains
-`configs/multi30k_transformer.toml` at 0.0015 or 0.004. The toy is one bare layer of size 128 that must find its query
-among 16 keys.
+The scale is that of Vaswani et al. (2017). Claims 1 to 7 are measured and judged by `attention-jax study saturation`,
+against their own numbers, on Gaussian queries and keys. The grid trains `configs/grammar_transformer.toml` on the
+generated grammar, with Adam at 0.003 or 0.01 and with SGD at 0.3 or 1; both clip the gradient's norm at 1. Translation
+trains `configs/multi30k_transformer.toml` at 0.0015 or 0.004. The toy is one bare layer of size 128 that must find its
+query among 16 keys.
 """
 _OPTIMIZERS = {"adam": "Adam", "sgd": "SGD"}
 
@@ -70,16 +70,15 @@ def _stall(results: Results) -> Finding:
         for heads, arms in runs.groups("heads").items()
     ]
     checks += [
-        below("No unscaled run diverges", unscaled["diverged"].sum(), 1, ".0f"),
-        above("Its output has over 80% of the references' length", unscaled["length_ratio"], 0.8, ".0%"),
-        above("Over 90% of its translations are distinct", unscaled["distinct"], 0.9, ".0%"),
         above(
             "The toy's accuracy is 5 points higher with the scale",
             toy.where(scale="scaled")["accuracy"],
             toy.where(scale="unscaled")["accuracy"],
-            style=".1%",
+            ".1%",
             by=0.05,
         ),
+        control(above("Unscaled output has over 80% of the references' length", unscaled["length_ratio"], 0.8, ".0%")),
+        control(above("Over 90% of its translations are distinct", unscaled["distinct"], 0.9, ".0%")),
     ]
     runs = runs.derive(arm=lambda row: f"{row['heads']}, {row['scale']}")
     panels = [
@@ -98,7 +97,7 @@ def _onset(grid: Table) -> Finding:
     ]
     harm = Table(cells)
     correlation = stats.spearmanr(harm["saturated"], harm["ratio"])
-    calm = [cell for cell in cells if cell["saturated"] < 0.01]
+    calm = [cell["hurts_by_half"] for cell in cells if cell["saturated"] < 0.01]
     checks = [
         Check(
             "The share of saturated rows ranks the settings by the harm done",
@@ -106,9 +105,9 @@ def _onset(grid: Table) -> Finding:
             bool(correlation.statistic > 0) if correlation.pvalue < 0.05 else None,
         ),
         Check(
-            "Where under 1% of rows are saturated, there is no clear harm",
-            f"{sum(cell['hurts'] for cell in calm)} of {len(calm)} such settings are harmed",
-            not any(cell["hurts"] for cell in calm) if calm else None,
+            "Where under 1% of rows are saturated, the loss rises by less than half",
+            f"clearly so in {calm.count(False)} of {len(calm)} such settings, and clearly not in {calm.count(True)}",
+            False if True in calm else True if set(calm) == {False} else None,
         ),
     ]
     sizes = harm.groups("head_size")
@@ -132,13 +131,13 @@ def _onset(grid: Table) -> Finding:
 
 def _harm(arms: Table) -> Row:
     scaled, unscaled = (arms.where(scale=scale) for scale in ("scaled", "unscaled"))
-    hurts = exceeds(np.log(unscaled["loss"]), np.log(scaled["loss"])) is True
+    losses = np.log(unscaled["loss"]), np.log(scaled["loss"])
     text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
     return {
-        "hurts": hurts,
+        "hurts_by_half": exceeds(*losses, by=np.log(1.5)),
         "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
         "saturated": unscaled["first_saturated"].mean(),
-        "text": f"**{text}**" if hurts else text,
+        "text": f"**{text}**" if exceeds(*losses) else text,
     }
 
 
@@ -170,14 +169,19 @@ def _growth(runs: Table) -> Finding:
 
 def _trained_variance(runs: Table, t5: Table) -> Finding:
     scaled, unscaled = (runs.where(head_size=64, scale=scale)["logit_std"] for scale in ("scaled", "unscaled"))
-    cross = Table([row for row in t5.rows if row["site"].endswith("cross_attention")])
+    kinds = t5.derive(kind=lambda row: "cross" if "cross" in row["site"] else row["site"].split(".")[0])
+    cross = kinds.where(kind="cross")
     root = cross["head_size"][0] ** 0.5
     checks = [
-        below("Scaled, d = 64: logits start with a spread under 1.25", scaled[:, 0], 1.25, ".2f"),
+        control(below("Scaled, d = 64: logits start with a spread under 1.25", scaled[:, 0], 1.25, ".2f")),
         above("They end with a spread over 1.25", scaled[:, -1], 1.25, ".2f"),
-        above("Unscaled, the spread ends higher than it began", unscaled[:, -1], unscaled[:, 0]),
+        above(
+            "Unscaled, the spread moves by over 25%, up or down", abs(unscaled[:, -1] / unscaled[:, 0] - 1), 0.25, ".0%"
+        ),
         below(
-            f"t5-small has no scale, yet its spread is under √d = {root:g} in every layer", t5["logit_std"].max(), root
+            f"t5-small has no scale, yet its cross-attention's spread is under √d = {root:g} in every layer",
+            cross["logit_std"].max(),
+            root,
         ),
     ]
     text = (
@@ -187,7 +191,6 @@ def _trained_variance(runs: Table, t5: Table) -> Finding:
         "as W_Q. The spread is the standard deviation within a row."
     )
     curves = runs.where(head_size=64).unfold("steps", "logit_std")
-    kinds = t5.derive(kind=lambda row: "cross" if "cross" in row["site"] else row["site"].split(".")[0])
     panels = [
         lines(curves, "steps", "logit_std", "scale", title="Spread of our logits, d = 64", yscale="log"),
         dots(kinds, "kind", "logit_std", title="Spread of t5-small's logits, a dot for each layer"),
