@@ -14,7 +14,10 @@ def study_scaling(flags: FlagValues) -> None:
     """Train with and without 1/√d, probing every head; write report.html and results.json."""
     from attention_jax import studies
 
-    config = config_from(flags, study_settings(flags.workdir) or ("study" if flags.source else "study_generated"))
+    begun = study_settings(flags.workdir)
+    if not begun and Path(flags.workdir, "results.json").exists():
+        raise InputError(f"{flags.workdir} holds other results; choose another work directory")
+    config = config_from(flags, begun or ("study" if flags.source else "study_generated"))
     results = studies.scaling_study(config, flags.workdir, seeds=flags.seeds)
 
     from attention_jax.report import scaling

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 # With one seed, a gap smaller than this is not called a difference.
 _SMALLEST_BLEU_GAP = 2.0
@@ -28,7 +29,8 @@ def _quality(scaled: dict[str, Any], unscaled: dict[str, Any], results: dict[str
     if seeds == 1:
         noise, caveat = _SMALLEST_BLEU_GAP, "That is one seed, so its spread is unknown."
     else:
-        noise = 2 * np.hypot(scaled["bleu_std"], unscaled["bleu_std"]) / np.sqrt(seeds)
+        # The fewest degrees of freedom that Welch's interval can have, so that three seeds are not over-read.
+        noise = stdtrit(seeds - 1, 0.975) * np.hypot(scaled["bleu_std"], unscaled["bleu_std"]) / np.sqrt(seeds)
         spreads = f"{scaled['bleu_std']:.1f} and {unscaled['bleu_std']:.1f}"
         caveat = f"Those are means of {seeds} seeds, with standard deviations {spreads}."
     verdict = (

@@ -117,4 +117,5 @@ def test_the_saturation_study(run, tmp_path):
     assert results["arms"]["unscaled"]["logit_std"] == pytest.approx([8**0.5, 8, 512**0.5, 64], rel=0.03)
     assert results["arms"]["scaled"]["wide_entropy"] == pytest.approx([8.32 - 0.5] * 4, abs=0.03)
     assert [claim["verdict"] for claim in results["claims"]][3::3] == ["holds with conditions", "fails"]
+    assert "holds other results" in run("study scaling --workdir=w")[2]
     assert "holds with conditions" in (tmp_path / "w" / "report.html").read_text(encoding="utf-8")
