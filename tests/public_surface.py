@@ -53,7 +53,10 @@ def describe(name, thing):
         if inspect.isroutine(member) or isinstance(member, property)
         if key not in getattr(thing, "_fields", ())
     ]
-    return [name + signature(thing.__new__ if issubclass(thing, tuple) else thing.__init__), *members]
+    if getattr(thing, "_is_protocol", False):
+        return [*(f"{name}.{key}" for key in thing.__annotations__), *members]
+    constructor = thing.__new__ if issubclass(thing, tuple) else thing.__init__
+    return [name + (signature(constructor) if inspect.isfunction(constructor) else ""), *members]
 
 
 def parameter_names(architecture, scorer, changes):
@@ -72,6 +75,7 @@ def surface():
     for name, command in COMMANDS.items():
         flags = command.define_flags()
         lines += [f"attention-jax {name} --{flag}={flags[flag].default!r}" for flag in sorted(flags)]
+        lines.append(f"attention-jax {name} needs {command.required}")
     lines += [f"config {key} = {value!r}" for key, value in settings.to_settings(Config()).items()]
     choices = {"preset": settings.preset_names(), "scorer": spec.SCORERS, "normalizer": spec.NORMALIZERS}
     lines += [f"{kind} {name}" for kind, names in choices.items() for name in names]
