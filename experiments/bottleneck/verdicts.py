@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.harness.evidence import Finding, above, below
+from experiments.harness.evidence import Check, Finding, above, below
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -40,10 +40,8 @@ def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
             below(f"{task}: on long sentences, a fixed vector keeps under 90% of its BLEU", fixed, 0.9, ".0%")
         )
         checks.append(above(f"{task}: attention keeps over 90%", attention, 0.9, ".0%"))
-    words = largest[_TASKS["multi30k"]].derive(ratio=lambda row: row["rare_recall"] / (row["common_recall"] or np.nan))
-    fixed, attention = (words.where(context=context)["ratio"] for context in (FIXED, ATTENTION))
-    checks.append(below("A fixed vector finds rare words under 90% as often as others", fixed, 0.9, ".0%"))
-    checks.append(above("Attention finds them over 90% as often", attention, 0.9, ".0%"))
+    rare_checks, text = _rare_words(largest[_TASKS["multi30k"]])
+    checks += rare_checks
     sized = {
         f"{task}, state {size}": x for task, runs in tasks.items() for size, x in runs.groups("state_size").items()
     }
@@ -55,9 +53,25 @@ def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
         for name, runs in sized.items()
     ]
     claim = "A fixed context vector degrades as sentences grow, and with rare words; attention does not."
-    text = "A word is rare if the training sentences have it at most 30 times."
     published = "17.82 BLEU without attention and 26.75 with it, on WMT14 en→fr (Bahdanau et al. 2015)."
     return Finding(11, claim, panels, checks, text, table, published)
+
+
+def _rare_words(runs: Table) -> tuple[list[Check], str]:
+    runs = runs.derive(ratio=lambda row: row["rare_recall"] / (row["common_recall"] or np.nan))
+    fixed, attention = runs.where(context=FIXED), runs.where(context=ATTENTION)
+    checks = [
+        below("A fixed vector finds rare words under 90% as often as others", fixed["ratio"], 0.9, ".0%"),
+        above("Attention finds them over 90% as often", attention["ratio"], 0.9, ".0%"),
+    ]
+    text = (
+        "A word is rare if the training sentences have it at most 30 times. With attention, the translations have "
+        f"{spread(attention['rare_recall'], '.1%')} of the references' rare words."
+    )
+    if runs["rare_recall"].max() > 0.05:
+        return checks, text
+    text += " No model learns such words on this budget, so their predictions count as unclear."
+    return [check._replace(passed=None) for check in checks], text
 
 
 def _reversal(largest: dict[str, Table]) -> Finding:
