@@ -18,17 +18,19 @@ def judge_claims(results: dict[str, Any]) -> list[dict[str, Any]]:
         (
             "With unit-variance components, q·k has standard deviation √d.",
             _verdict(np.allclose(unscaled["logit_std"], np.sqrt(dims), rtol=0.05)),
-            f"{_list(unscaled['logit_std'])} at d = {_list(dims, 'd')}.",
+            f"It is {_list(unscaled['logit_std'])} at d = {_list(dims, 'd')}.",
         ),
         (
             "At d = 64, gaps of 8 and 16 put 0.9997 and about 1 on the winner; once scaled, 0.731 and 0.881.",
             _verdict(np.allclose(winner["unscaled"] + winner["scaled"], [0.9997, 1, 0.731, 0.881], atol=5e-4)),
-            f"{_list(winner['unscaled'], '.4f')}; scaled, {_list(winner['scaled'])}.",
+            f"The winner gets {_list(winner['unscaled'], '.4f')}; scaled, {_list(winner['scaled'])}.",
         ),
         (
             "q = (1, 0) against keys and values (1, 0), (0, 1) gives weights and output (0.6698, 0.3302).",
             _verdict(np.allclose([worked["weights"], worked["output"]], [0.6698, 0.3302], atol=1e-4)),
-            "; ".join(f"{name} ({_list(worked[name], '.4f')})" for name in ("scores", "weights", "output")) + ".",
+            "We get "
+            + "; ".join(f"{name} ({_list(worked[name], '.4f')})" for name in ("scores", "weights", "output"))
+            + ".",
         ),
         (
             "Among 64 keys, scaled attention spreads over about 41 at every d; unscaled, over 1.01 at d = 512.",
@@ -49,7 +51,7 @@ def judge_claims(results: dict[str, Any]) -> list[dict[str, Any]]:
                 < 0.9 * most_entropy
                 < scaled["wide_entropy"][at_512]
             ),
-            f"{unscaled['wide_entropy'][at_512]:.2f} against {scaled['wide_entropy'][at_512]:.2f} nats.",
+            f"It is {unscaled['wide_entropy'][at_512]:.2f} against {scaled['wide_entropy'][at_512]:.2f} nats.",
         ),
         (
             "The softmax Jacobian vanishes as the weights become one-hot.",
@@ -61,7 +63,8 @@ def judge_claims(results: dict[str, Any]) -> list[dict[str, Any]]:
         (
             "Dropping the scale cuts W_Q and W_K off from the gradient.",
             _verdict(all(ratios < 1)),
-            f"The gradient of W_Q is {_list(ratios)} times as large without the scale, while "
+            f"At d = {_list(dims, 'd')}, the gradient of W_Q is "
+            f"{_list(ratios)} times as large without the scale, while "
             f"{_list(unscaled['starved'], '.0%')} of rows starve, and the top tenth of rows carries "
             f"{_list(unscaled['concentration'], '.0%')} of it (scaled: {_list(scaled['concentration'], '.0%')}).",
         ),

@@ -27,7 +27,7 @@ def key_only(query: Array, key: Array) -> Array:
     return scorers.dot(jnp.ones_like(query), key)
 
 
-# Ablations start from the better of the two dot products, by validation loss.
+# Ablations start from the better of the two dot products, by validation loss on the grammar.
 DOT = attention(scorer="scaled_dot")
 WINDOW = DOT | attention(local="monotonic", local_half_width=2)
 SCORERS = {name: attention(scorer=name) for name in ("additive", "general", "scaled_dot", "cosine", "dot")}

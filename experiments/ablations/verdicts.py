@@ -11,7 +11,7 @@ METHOD = """
 `configs/generated_rnn.toml`, a two-way GRU with Bahdanau's wiring, trains on the generated grammar at 0.004 or 0.01.
 Only the attention changes, and each ablation starts from `scaled_dot`. Quality within 2 BLEU counts as similar. A cost
 is that of a forward and backward pass: the median time of contestants that take turns, and the scratch memory that the
-compiler counts.
+compiler counts. Ours were timed on two otherwise idle cores.
 """
 _SIMILAR = 2.0
 

@@ -9,6 +9,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from experiments.harness.table import Table
 
@@ -82,5 +83,6 @@ def _label(axes: Axes, x: str, settings: dict[str, Any]) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":
             low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,), numticks=7))
             axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter("{x:g}" if high < 6 * low else "")
+            axis.set_minor_formatter("")

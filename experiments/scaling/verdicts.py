@@ -106,7 +106,7 @@ def _onset(grid: Table) -> Finding:
         ),
         Check(
             "Where under 1% of rows are saturated, the loss rises by less than half",
-            f"clearly so in {calm.count(False)} of {len(calm)} such settings, and clearly not in {calm.count(True)}",
+            f"of {len(calm)} such settings, it does in {calm.count(False)}, and {calm.count(None)} are unclear",
             False if True in calm else True if set(calm) == {False} else None,
         ),
     ]
@@ -116,7 +116,12 @@ def _onset(grid: Table) -> Finding:
         ["Saturated rows", *(f"{x['saturated'].mean():.0%}" for x in sizes.values())],
     ]
     table += [[model, *(cell["text"] for cell in x.rows)] for model, x in harm.groups("model").items()]
+    harmed = [size for size, x in sizes.items() if all(cell["hurts"] for cell in x.rows)]
     text = (
+        "Head sizes at which the harm is clear for every optimizer and depth: "
+        f"{', '.join(map(str, harmed)) or 'none'}. "
+    )
+    text += (
         "Each cell has the test loss with the scale, then without; it is bold where the second is clearly higher, on a "
         "logarithmic scale. Saturation is the unscaled model's at the first step. It rises with the head size and does "
         "not know the optimizer, so this grid cannot show that it predicts more than the head size does."
@@ -134,6 +139,7 @@ def _harm(arms: Table) -> Row:
     losses = np.log(unscaled["loss"]), np.log(scaled["loss"])
     text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
     return {
+        "hurts": exceeds(*losses),
         "hurts_by_half": exceeds(*losses, by=np.log(1.5)),
         "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
         "saturated": unscaled["first_saturated"].mean(),
