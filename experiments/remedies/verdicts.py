@@ -12,6 +12,7 @@ Each trains `configs/grammar_transformer.toml`, with one head of size 64, on the
 are choices of scale. The others are added to 1/√d, as they are published; [the config page](config.md#modelattention)
 has their forms. The soft-cap is 50, QK-clip's τ is 100, and the sink logit and scalable softmax's s are learned.
 """
+_USUAL = "1/√d"
 
 
 def findings(results: Results) -> list[Finding]:
@@ -39,18 +40,17 @@ def _sensitivity(runs: Table) -> Finding:
     text = (
         "Sensitivity is the mean over the rates of min(final loss, initial loss), minus the best loss (Wortsman et al. "
         "2023). A remedy that learns little at every rate scores low too, so read it beside the losses. The largest "
-        f"logit and the entropy are those of the last step at {rates[-2]:g}. "
-        f"{runs['diverged'].sum():.0f} of {len(runs.rows)} runs diverged."
+        f"logit and the entropy are those of the last step at {rates[-2]:g}."
     )
     names = list(remedies)
-    families = [names[:4], names[1:2] + names[4:8], names[1:2] + names[8:]]
+    families = [[_USUAL, *(name for name in part if name != _USUAL)] for part in (names[:4], names[4:8], names[8:])]
     panels = [
         lines(
-            Table([row for row in runs.rows if row["remedy"] in family]),
+            Table([row for name in family for row in remedies[name].rows]),
             "rate",
             column,
             "remedy",
-            legend=column == "loss",
+            legend=column == "max_logit",
             xscale="log",
             yscale=scale,
             title=title,
@@ -62,18 +62,33 @@ def _sensitivity(runs: Table) -> Finding:
         )
         for family in families
     ]
-    return Finding("sensitivity", "How much does a wrong learning rate cost?", panels, text=text, table=table)
+    answer = f"the mean loss over the rates is least with {_best(runs)}"
+    return Finding(
+        "sensitivity",
+        "Which remedy bears a wrong learning rate best?",
+        panels,
+        text=text,
+        table=table,
+        given_verdict=answer,
+    )
 
 
 def _without_scale(results: Results) -> Finding:
     rate = results["unscaled"]["rate"][0]
-    baselines = [row for row in results["rates"].where(rate=rate).rows if row["remedy"] in ("No scale", "1/√d")]
+    baselines = [row for row in results["rates"].where(rate=rate).rows if row["remedy"] in ("No scale", _USUAL)]
     runs = Table([*baselines, *results["unscaled"].rows])
     table = [["Remedy", "Loss", "Largest logit", "Entropy"]]
     table += [[remedy, spread(x["loss"], ".2f"), *_attention(x)] for remedy, x in runs.groups("remedy").items()]
     text = f"Each addition is put on the unscaled dot product, at the one rate of {rate:g}."
     panels = [dots(runs, "remedy", "loss", title="Test loss")]
-    return Finding("in_place_of_the_scale", "Can a remedy stand in for 1/√d?", panels, text=text, table=table)
+    answer = f"the nearest is {_best(results['unscaled'])}"
+    return Finding(
+        "in_place_of_the_scale", "Can a remedy stand in for 1/√d?", panels, text=text, table=table, given_verdict=answer
+    )
+
+
+def _best(runs: Table) -> str:
+    return min(runs.groups("remedy"), key=lambda remedy: runs.where(remedy=remedy)["loss"].mean())
 
 
 def _attention(runs: Table) -> list[str]:
