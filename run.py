@@ -38,7 +38,8 @@ def main() -> None:
         install("test")
         os.chdir(ROOT)
         # Each worker holds a JAX of its own, so more of them would cost more memory than they save time.
-        command = [str(PYTHON), "-m", "pytest", f"--numprocesses={min(os.cpu_count() or 1, 4)}", *sys.argv[2:]]
+        workers = [f"--numprocesses={min(os.cpu_count() or 1, 4)}", "--dist=worksteal"]
+        command = [str(PYTHON), "-m", "pytest", *workers, *sys.argv[2:]]
     else:
         install("pretrained")
         command = [str(PYTHON), "-m", "attention_jax", *sys.argv[1:]]

@@ -41,6 +41,7 @@ MODELS = {
     "Bahdanau GRU": ("rnn_bahdanau", {}),
 }
 _TINY = {"model.width": 8, "model.encoder_layers": 1, "model.decoder_layers": 1, "data.task_pairs": 20}
+_TINY |= {"training.batch_shapes": 1, "training.batch_tokens": 64}
 
 
 def our_contestant(learner: Learner, batcher: Batcher, *, probed: bool) -> Callable[[], int]:

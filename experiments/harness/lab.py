@@ -78,8 +78,9 @@ class Lab:
             for rate, seed in itertools.product(kept, self.seeds):
                 measured = self.store.measured(f"{self.name}.{part}", _vary(config, rate, seed), measure)
                 rows.append(labels | {"rate": rate, "seed": seed} | measured)
-            # Hundreds of compiled programs would exhaust the process's memory maps.
-            jax.clear_caches()
+            if not self.smoke:
+                # Hundreds of compiled programs would exhaust the process's memory maps.
+                jax.clear_caches()
 
     def once(self, part: str, measure: Callable[..., list[Row]], *inputs: Any) -> None:
         """A part that does not use the trainer: `measure(*inputs)`. Other inputs are measured anew."""
@@ -90,8 +91,10 @@ class Lab:
         """Multi30k's splits; in a smoke run, a few generated sentences in their place."""
         if not self.smoke:
             return {split: corpora.read_pairs(corpora.multi30k_folder(), split) for split in corpora.SPLITS}
-        pairs = [(pair.source, pair.target) for pair in data.generate_task(data.DataConfig(task_pairs=60))[0]]
-        return dict(zip(corpora.SPLITS, (pairs[12:], pairs[6:12], pairs[:6]), strict=True))
+        # The tiny task's own sentences give the same shapes, and so the same compiled programs.
+        task = data.DataConfig(task_pairs=_TINY["data.task_pairs"])
+        train, held_out = ([(pair.source, pair.target) for pair in split] for split in data.generate_task(task))
+        return dict(zip(corpora.SPLITS, (train, held_out, corpora.unseen_pairs(task)), strict=True))
 
     def training_on(self, splits: Mapping[str, Sequence[corpora.Pair]]) -> Settings:
         return corpora.english_to_french(self.store.corpus(splits))

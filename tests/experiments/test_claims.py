@@ -3,10 +3,14 @@
 import ast
 import importlib
 import json
+import runpy
+import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from absl.flags import FLAGS
 from scipy import stats
 
 from attention_jax.training import load_config, read_metrics
@@ -19,20 +23,31 @@ from experiments.maps.words import word_class, word_of_each
 from experiments.remedies.verdicts import sensitivity
 from tests.conftest import TINY
 from tests.public_surface import ROOT, public_modules
-from tests.runs import finish, start, tree_of
+from tests.runs import start, tree_of
 
 
 @pytest.mark.parametrize("name", findings.RESULTS)
-def test_a_smoke_run_writes_what_the_full_one_did(name, tmp_path):
-    gold = []
-    if name == "maps":
-        (tmp_path / "x.src-tgt").write_text("a cat ||| un chat\n" * 2)
-        (tmp_path / "x.gold").write_text("1-1 2-2\n" * 2)
-        gold = [f"--gold={tmp_path}"]
-    path = finish(start("--smoke", f"--workdir={tmp_path}", *gold, program=("-m", f"experiments.{name}"))).strip()
-    smoke, full = (json.loads(file.read_bytes()) for file in (Path(path), findings.RESULTS[name]))
+def test_a_smoke_run_writes_what_the_full_one_did(name, tmp_path, monkeypatch, capsys):
+    """In this process, where the experiments share what they compile."""
+    (tmp_path / "x.src-tgt").write_text("a cat ||| un chat\n" * 2)
+    (tmp_path / "x.gold").write_text("1-1 2-2\n" * 2)
+    flags = ["--smoke", f"--workdir={tmp_path}"] + [f"--gold={tmp_path}"] * (name == "maps")
+    monkeypatch.setattr("sys.argv", [name, *flags])
+    monkeypatch.setattr("attention_jax.runtime.configure", lambda: None)
+    # absl would otherwise take over this process's logging and exception hook.
+    monkeypatch.setattr("absl.app.run", lambda main: main(FLAGS(sys.argv)))
+    with jax.numpy_rank_promotion("allow"):
+        runpy.run_module(f"experiments.{name}", run_name="__main__")
+    written = Path(capsys.readouterr().out.strip())
+    smoke, full = (json.loads(file.read_bytes()) for file in (written, findings.RESULTS[name]))
     assert {part: set(rows[0]) for part, rows in smoke.items()} == {part: set(rows[0]) for part, rows in full.items()}
     assert all(len({row["seed"] for row in rows}) >= 3 for rows in full.values() if "seed" in rows[0])
+
+
+def test_a_wrong_folder_gets_one_line(tmp_path):
+    process = start(f"--workdir={tmp_path}", f"--data={tmp_path}", program=("-m", "experiments.bottleneck"))
+    assert process.communicate()[1].strip() == f"{tmp_path / 'train.en'} does not exist"
+    assert process.returncode == 1
 
 
 def test_the_findings_page_says_what_the_results_do():

@@ -139,7 +139,7 @@ def squared_softmax(logits, mask=None):
 
 def test_a_users_normalizer_trains_is_probed_and_loads(tiny_config, tmp_path):
     own = {"model.attention.normalizer": squared_softmax}
-    config = tiny_config(**own, model__architecture="rnn_luong", training__probe_every=1, training__batch_tokens=4096)
+    config = tiny_config(**own, model__architecture="rnn_luong", training__probe_every=1, training__batch_shapes=1)
     trained = training.train(config, tmp_path)
     assert 0 < training.read_metrics(tmp_path)[-1]["attention"]["cross_attention"]["jacobian_norm"][0] < 1
     with pytest.raises(InputError, match="'squared_softmax', which is stored by name only"):
