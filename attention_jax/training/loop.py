@@ -99,8 +99,8 @@ class _Run:
                     logged = dataclasses.replace(progress)
                 if saves or progress.best_step == progress.step or self._out_of_patience():
                     self._save()
-                if progress.step == first_step:
-                    # Counting the compilation, the first estimate of the time left would be hours.
+                if progress.step <= first_step + 1:
+                    # A probed step and a plain one compile first. Counting that, the time left would read as hours.
                     bar.unpause()
                 bar.update()
                 if stopping:
