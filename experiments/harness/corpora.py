@@ -29,7 +29,7 @@ def english_to_french(folder: Path) -> dict[str, str]:
 def read_pairs(folder: Path, split: str) -> list[Pair]:
     paths = [folder / f"{split}.{language}" for language in ("en", "fr")]
     sides = (data.read_lines(f"{path}.gz" if Path(f"{path}.gz").exists() else path) for path in paths)
-    sources, targets = ("\n".join(lines).rstrip().split("\n") for lines in sides)
+    sources, targets = ("\n".join(lines).rstrip().split("\n") if any(lines) else [] for lines in sides)
     if len(sources) != len(targets):
         raise InputError(f"in {folder}, {split}.en has {len(sources)} lines but {split}.fr has {len(targets)}")
     return [pair for pair in zip(sources, targets, strict=True) if all(map(str.strip, pair))]
