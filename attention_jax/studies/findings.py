@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 # With one seed, a gap smaller than this is not called a difference.
 _SMALLEST_BLEU_GAP = 2.0
@@ -29,6 +28,8 @@ def _quality(scaled: dict[str, Any], unscaled: dict[str, Any], results: dict[str
     if seeds == 1:
         noise, caveat = _SMALLEST_BLEU_GAP, "That is one seed, so its spread is unknown."
     else:
+        from scipy.special import stdtrit  # Slow to import, and one seed does not need it.
+
         # The fewest degrees of freedom that Welch's interval can have, so that three seeds are not over-read.
         noise = stdtrit(seeds - 1, 0.975) * np.hypot(scaled["bleu_std"], unscaled["bleu_std"]) / np.sqrt(seeds)
         spreads = f"{scaled['bleu_std']:.1f} and {unscaled['bleu_std']:.1f}"

@@ -27,13 +27,9 @@ def findings(results: Results) -> list[Finding]:
     ]
 
 
-def _among(runs: Table, *names: str) -> Table:
-    return Table([row for name in names for row in runs.where(attention=name).rows])
-
-
 def _scorers(results: Results) -> Finding:
     costs, accepting = results["scorer_cost"], [row["scorer"] for row in results["sizes"].rows if row["accepts"]]
-    runs = _among(results["grammar"], *costs.groups("name"))
+    runs = results["grammar"].among("attention", *costs.groups("name"))
     bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
     time = {row["name"]: row["milliseconds"] for row in costs.rows}
     best = min(("dot", "scaled_dot"), key=lambda name: runs.where(attention=name)["validation_loss"].mean())
@@ -85,7 +81,7 @@ def _ablations(runs: Table, order: Table) -> Finding:
     )
     checks.append(below("It loses on reversing", reversing[1], reversing[0]))
     checks.append(control(above("It loses at most 2 BLEU on copying", copying[1], copying[0], by=-_SIMILAR)))
-    shown = _among(runs, "scaled_dot", "fixed vector", "uniform", "key only", "query only", "window")
+    shown = runs.among("attention", "scaled_dot", "fixed vector", "uniform", "key only", "query only", "window")
     order = order.derive(arm=lambda row: f"{row['task']}, {row['attention']}")
     panels = [dots(shown, "attention", "bleu", title="BLEU on the grammar"), dots(order, "arm", "bleu", title="BLEU")]
     claim = (
@@ -109,7 +105,7 @@ def _normalization(sizes: Table, runs: Table) -> Finding:
     checks = [
         above(f"{span}, with values of mean {mean}, it grows over 2 times", drift("none", mean), 2) for mean in (0, 1)
     ]
-    trained = _among(runs, "scaled_dot", "unnormalized")
+    trained = runs.among("attention", "scaled_dot", "unnormalized")
     text = (
         f"With softmax it changes {drift('softmax', 0):.2f} and {drift('softmax', 1):.2f} times: "
         "an average cannot grow, but "
@@ -134,7 +130,7 @@ def _hard(gradients: Table, runs: Table) -> Finding:
         )
         for name in ("query", "key")
     ]
-    trained = _among(runs, "hard", "straight-through")
+    trained = runs.among("attention", "hard", "straight-through")
     hard_bleu, through_bleu = (spread(x["bleu"]) for x in trained.groups("attention").values())
     text = (
         f"Trained, hard attention reaches {hard_bleu} BLEU, "
@@ -142,7 +138,7 @@ def _hard(gradients: Table, runs: Table) -> Finding:
     )
     panels = [
         dots(gradients, "normalizer", "query", title="Gradient norm at the queries"),
-        dots(_among(runs, "scaled_dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
+        dots(runs.among("attention", "scaled_dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
     ]
     return Finding(18, "Hard (argmax) attention passes no gradient to the scorer.", panels, checks, text)
 

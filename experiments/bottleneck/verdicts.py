@@ -92,7 +92,7 @@ def _two_failures(results: Results) -> Finding:
     copy, names = results["copy"], {"gru": FIXED, f"gru, {REVERSED}": REVERSED, f"gru, {ATTENTION}": ATTENTION}
     small, large = (copy.where(state_size=size) for size in (copy["state_size"].min(), copy["state_size"].max()))
     # A gradient is stored by its distance from the last word read, and is wanted here in the source's order.
-    paths = Table([row | {"context": names[row["cell"]]} for row in results["cells"].rows if row["cell"] in names])
+    paths = results["cells"].among("cell", *names).derive(context=lambda row: names[row["cell"]])
     paths = paths.derive(gradient=lambda row: row["initial_gradient"][:: 1 if row["context"] == REVERSED else -1])
     first = {context: np.log10(x["gradient"][:, 0]) for context, x in paths.groups("context").items()}
     checks = [
@@ -135,7 +135,7 @@ def _two_failures(results: Results) -> Finding:
 
 
 def _cells(runs: Table) -> Finding:
-    cells = Table([row for row in runs.rows if "," not in row["cell"]])
+    cells = runs.among("cell", "plain", "lstm", "gru")
     checks, panels = [], []
     for column, when in (("initial_gradient", "At initialization"), ("trained_gradient", "Trained")):
         reach = {cell: np.log10(x[column][:, -1] / x[column][:, 0]) for cell, x in cells.groups("cell").items()}

@@ -90,7 +90,8 @@ class Lab:
     def multi30k(self) -> dict[str, list[corpora.Pair]]:
         """Multi30k's splits; in a smoke run, a few generated sentences in their place."""
         if not self.smoke:
-            return {split: corpora.read_pairs(corpora.multi30k_folder(), split) for split in corpora.SPLITS}
+            folder = corpora.multi30k_folder()
+            return {split: corpora.read_pairs(folder, split) for split in corpora.SPLITS}
         # The tiny task's own sentences give the same shapes, and so the same compiled programs.
         task = data.DataConfig(task_pairs=_TINY["data.task_pairs"])
         train, held_out = ([(pair.source, pair.target) for pair in split] for split in data.generate_task(task))

@@ -15,7 +15,6 @@ _PICTURES = "images/findings"
 
 
 class Chapter(NamedTuple):
-    name: str
     title: str
     command: str
     method: str
@@ -33,7 +32,7 @@ def read_chapters(files: Mapping[str, Path]) -> list[Chapter]:
         diverged = [row["diverged"] for table in results.values() for row in table.rows if "diverged" in row]
         texts = verdicts.TITLE, verdicts.COMMAND, verdicts.METHOD.strip()
         chapters.append(
-            Chapter(name, *texts, results["about"].rows[0], len(diverged), sum(diverged), verdicts.findings(results))
+            Chapter(*texts, results["about"].rows[0], len(diverged), sum(diverged), verdicts.findings(results))
         )
     return chapters
 

@@ -29,6 +29,10 @@ class Table:
     def where(self, **levels: Any) -> "Table":
         return Table([row for row in self.rows if all(row[name] == level for name, level in levels.items())])
 
+    def among(self, name: str, *levels: Any) -> "Table":
+        """The rows of these levels, in this order."""
+        return Table([row for level in levels for row in self.where(**{name: level}).rows])
+
     def groups(self, name: str) -> dict[Any, "Table"]:
         return {level: self.where(**{name: level}) for level in dict.fromkeys(row[name] for row in self.rows)}
 

@@ -52,9 +52,8 @@ def experiment(lab: Lab) -> None:
     explain = functools.partial(faithfulness.of_last_layer, search_steps=1 if lab.smoke else 200)
 
     def pretrained_sinks(pairs: list[corpora.Pair]) -> list[Row]:
-        return [
-            {"model": name} | sinks.in_translation(lab.pretrained(name), pairs, T5_PREFIX) for name in (T5, FLAN_T5)
-        ]
+        models = {T5: t5(), FLAN_T5: lab.pretrained(FLAN_T5)}
+        return [{"model": name} | sinks.in_translation(model, pairs, T5_PREFIX) for name, model in models.items()]
 
     lab.once("idling", idling_toy, lab.seeds, 1 if lab.smoke else 3000)
     lab.once("example", lambda: example(t5()))

@@ -46,7 +46,7 @@ def _sensitivity(runs: Table) -> Finding:
     families = [[_USUAL, *(name for name in part if name != _USUAL)] for part in (names[:4], names[4:8], names[8:])]
     panels = [
         lines(
-            Table([row for name in family for row in remedies[name].rows]),
+            runs.among("remedy", *family),
             "rate",
             column,
             "remedy",
@@ -75,8 +75,8 @@ def _sensitivity(runs: Table) -> Finding:
 
 def _without_scale(results: Results) -> Finding:
     rate = results["unscaled"]["rate"][0]
-    baselines = [row for row in results["rates"].where(rate=rate).rows if row["remedy"] in ("No scale", _USUAL)]
-    runs = Table([*baselines, *results["unscaled"].rows])
+    baselines = results["rates"].where(rate=rate).among("remedy", "No scale", _USUAL)
+    runs = Table([*baselines.rows, *results["unscaled"].rows])
     table = [["Remedy", "Loss", "Largest logit", "Entropy"]]
     table += [[remedy, spread(x["loss"], ".2f"), *_attention(x)] for remedy, x in runs.groups("remedy").items()]
     text = f"Each addition is put on the unscaled dot product, at the one rate of {rate:g}."

@@ -137,13 +137,14 @@ def _onset(grid: Table) -> Finding:
 def _harm(arms: Table) -> Row:
     scaled, unscaled = (arms.where(scale=scale) for scale in ("scaled", "unscaled"))
     losses = np.log(unscaled["loss"]), np.log(scaled["loss"])
+    hurts = exceeds(*losses)
     text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
     return {
-        "hurts": exceeds(*losses),
+        "hurts": hurts,
         "hurts_by_half": exceeds(*losses, by=np.log(1.5)),
         "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
         "saturated": unscaled["first_saturated"].mean(),
-        "text": f"**{text}**" if exceeds(*losses) else text,
+        "text": f"**{text}**" if hurts else text,
     }
 
 
