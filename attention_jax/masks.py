@@ -18,7 +18,7 @@ def causal(num_queries: int, num_keys: int | None = None, *, query_offset: Array
 
     With T != S the alignment is ambiguous, so `query_offset` is required.
     """
-    return _key_distance(num_queries, num_keys, query_offset) <= 0
+    return _band(num_queries, num_keys, query_offset, None, 0)
 
 
 def window(
@@ -32,9 +32,7 @@ def window(
 
     `local_window_size` is (left, right), or one number for both. Returns [1, T, S].
     """
-    left, right = window_sides(local_window_size)
-    distance = _key_distance(num_queries, num_keys, query_offset)
-    return (distance >= -left) & (distance <= right)
+    return _band(num_queries, num_keys, query_offset, *window_sides(local_window_size))
 
 
 def padding(key_is_real: ArrayLike, *, query_is_real: ArrayLike | None = None) -> Array:
@@ -101,7 +99,20 @@ def resolve_offset(num_queries: int, num_keys: int, query_offset: ArrayLike | No
     return offset.astype(jnp.int32)
 
 
-def _key_distance(num_queries: int, num_keys: int | None, query_offset: ArrayLike | None) -> Array:
+def distance_limit(offset: Array | int, side: int, num_queries: int, num_keys: int) -> Array | int:
+    """offset + side, as a bound on j - i. It is cut to just beyond the values that j - i takes, so it cannot overflow."""
+    if isinstance(offset, int):
+        return min(max(offset + side, -num_queries), num_keys)
+    room = np.iinfo(np.int32).max - num_queries - num_keys
+    side = min(max(side, -room), room)
+    return jnp.clip(offset, -num_queries - side, num_keys - side) + side
+
+
+def _band(
+    num_queries: int, num_keys: int | None, query_offset: ArrayLike | None, left: int | None, right: int
+) -> Array:
     num_keys = num_queries if num_keys is None else num_keys
     offset = resolve_offset(num_queries, num_keys, query_offset)
-    return jnp.arange(num_keys)[None, None, :] - (jnp.arange(num_queries)[None, :, None] + offset)
+    distance = jnp.arange(num_keys)[None, None, :] - jnp.arange(num_queries)[None, :, None]
+    mask = distance <= distance_limit(offset, right, num_queries, num_keys)
+    return mask if left is None else mask & (distance >= distance_limit(offset, -left, num_queries, num_keys))

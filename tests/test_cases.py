@@ -163,3 +163,15 @@ def test_a_sweep_over_scales_is_a_vmap():
     inputs, scales = np.random.default_rng(0).standard_normal((3, 5, 2, 4)), np.array([0.1, 1.0])
     swept = jax.vmap(lambda scale: attend(*inputs, scorer=functools.partial(scorers.scaled_dot, scale=scale)).output)
     assert_allclose(jax.jit(swept)(scales), [oracle.attention(*inputs, scale=scale) for scale in scales], atol=1e-5)
+
+
+@pytest.mark.parametrize("side", [2**31 - 1, 2**40])
+@pytest.mark.parametrize("offset", [None, -1, np.array(-1), np.array(2**31 - 2**20)], ids=repr)
+@pytest.mark.parametrize("implementation", ["dense", "blockwise"])
+def test_a_window_without_end_cannot_overflow(implementation, offset, side):
+    inputs = np.random.default_rng(0).standard_normal((3, 5, 1, 2))
+    for window in ((side, 0), (0, side), (side, side)):
+        limits = {"local_window_size": window, "query_offset": offset}
+        expected = oracle.attention(*inputs, local_window_size=window, query_offset=int(offset or 0))
+        assert_allclose(dot_product_attention(*inputs, **limits, implementation=implementation), expected, atol=1e-6)
+        assert_allclose(attend(*inputs, mask=masks.window(5, **limits)).output, expected, atol=1e-6)

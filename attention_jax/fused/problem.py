@@ -106,8 +106,13 @@ class Problem:
         return conventions.wide_type(self.query, self.key, self.value)
 
     @property
-    def offset(self) -> Array | int:
-        return self.static_offset if self.traced_offset is None else self.traced_offset
+    def distance_limits(self) -> tuple[Array | int, Array | int]:
+        """The lowest and the highest j - i at which query i may see key j."""
+        *_, queries, keys = self.logits_shape
+        offset = self.static_offset if self.traced_offset is None else self.traced_offset
+        lowest = -queries if self.left is None else masks.distance_limit(offset, -self.left, queries, keys)
+        highest = keys if self.right is None else masks.distance_limit(offset, self.right, queries, keys)
+        return lowest, highest
 
     @property
     def may_hide_positions(self) -> bool:
@@ -119,9 +124,10 @@ class Problem:
     def within_limits(self, queries: Array, keys: Array) -> Array | None:
         """The causal, window and length limits for these query and key indices, [B or 1, 1, T or 1, S or 1]."""
         queries, keys = queries[None, None, :, None], keys[None, None, None, :]
+        lowest, highest = self.distance_limits
         return masks.combine(
-            None if self.right is None else keys <= queries + (self.offset + self.right),
-            None if self.left is None else keys >= queries + (self.offset - self.left),
+            None if self.right is None else keys <= queries + highest,
+            None if self.left is None else keys >= queries + lowest,
             None if self.query_lengths is None else queries < self.query_lengths[:, None, None, None],
             None if self.key_lengths is None else keys < self.key_lengths[:, None, None, None],
         )

@@ -145,15 +145,11 @@ class Tiling(NamedTuple):
     def _visibility(self, problem: Problem, corner: Corner, *, with_lengths: bool) -> tuple[Any, Any]:
         """Whether the limits show some of a block, and all of it. NumPy in, NumPy out."""
         query, key = corner
-        nearest, farthest = (
-            key - (query + self.queries - 1) - problem.offset,
-            key + self.keys - 1 - query - problem.offset,
-        )
-        some, whole = key < self.real_keys, key + self.keys <= self.real_keys
-        if problem.right is not None:
-            some, whole = some & (nearest <= problem.right), whole & (farthest <= problem.right)
-        if problem.left is not None:
-            some, whole = some & (farthest >= -problem.left), whole & (nearest >= -problem.left)
+        nearest = key - (query + self.queries - 1)
+        farthest = key + self.keys - 1 - query
+        lowest, highest = problem.distance_limits
+        some = (key < self.real_keys) & (nearest <= highest) & (farthest >= lowest)
+        whole = (key + self.keys <= self.real_keys) & (farthest <= highest) & (nearest >= lowest)
         for lengths, start, size in (
             (problem.query_lengths, query, self.queries),
             (problem.key_lengths, key, self.keys),

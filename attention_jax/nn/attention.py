@@ -112,9 +112,10 @@ class Attention(nnx.Module):
         else:
             mask = check_mask(mask, (len(inputs), self.num_heads, inputs.shape[1], memory.key.shape[1]))
             distance = position_encodings.key_minus_query(positions, memory.positions)[:, None]
-            mask = masks.combine(
-                mask, distance <= 0 if is_causal else None, None if window is None else abs(distance) <= window
-            )
+            if is_causal:
+                mask = masks.combine(mask, distance <= 0)
+            if window is not None:
+                mask = masks.combine(mask, abs(distance) <= min(window, jnp.iinfo(distance.dtype).max))
             window, is_causal = None, False
             if self.is_cross and self.spec.local is not None:
                 mask, gaussian = self._local_window(inputs, positions, memory, mask)
