@@ -137,7 +137,8 @@ def _factorize(normalizer: Callable[..., Array], logits: Array, mask: ArrayLike 
             alpha = options.get("alpha", 2.0 if function is normalizers.sparsemax else 1.5)
             weights = normalizer(logits, mask)
             powers = jnp.where(weights == 0, 1, weights) ** (2 - rows.per_row("alpha", alpha, logits))
-            return _Factors(jnp.where(weights == 0, 0, powers))
+            # Above α = 2 the lightest key's slope can overflow, though J is only as large as the next one.
+            return _Factors(jnp.where(weights == 0, 0, jnp.minimum(powers, jnp.finfo(powers.dtype).max * 1e-6)))
         case normalizers.sigmoid:
             centered = finite - jnp.log(rows.count_visible(visible, logits.dtype))
             return _Factors(visible * jax.nn.sigmoid(centered) * jax.nn.sigmoid(-centered), competing=False)

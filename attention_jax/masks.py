@@ -100,7 +100,7 @@ def resolve_offset(num_queries: int, num_keys: int, query_offset: ArrayLike | No
 
 
 def distance_limit(offset: Array | int, side: int, num_queries: int, num_keys: int) -> Array | int:
-    """offset + side, as a bound on j - i. It is cut to just beyond the values that j - i takes, so it cannot overflow."""
+    """offset + side, as a bound on j - i. It is cut to the range of j - i, so that it cannot overflow."""
     if isinstance(offset, int):
         return min(max(offset + side, -num_queries), num_keys)
     room = np.iinfo(np.int32).max - num_queries - num_keys

@@ -108,13 +108,19 @@ def soft_capped(scorer: Scorer, *, cap: ArrayLike) -> Scorer:
 
 def capped_scores(query: Array, key: Array, *, scorer: Scorer, cap: ArrayLike) -> Array:
     logits = scorer(query, key)
-    cap = jnp.asarray(cap, logits.dtype)
+    cap = usable_cap(cap, logits.dtype)
     return cap * jnp.tanh(logits / cap)
 
 
 def check_cap(name: str, cap: ArrayLike) -> None:
     if jnp.ndim(cap) or (is_concrete(cap) and not 0 < float(cap) < math.inf):  # type: ignore[arg-type]
         raise ValueError(f"{name} is {cap} but must be one positive, finite number")
+
+
+def usable_cap(cap: ArrayLike, dtype: jnp.dtype) -> Array:
+    """A traced cap cannot raise, so one that `check_cap` would refuse becomes NaN."""
+    cap = jnp.asarray(cap, dtype)
+    return jnp.where(cap > 0, cap, jnp.nan)
 
 
 def _project(name: str, x: Array, kernel: ArrayLike | None, size: int) -> Array:

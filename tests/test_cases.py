@@ -175,3 +175,29 @@ def test_a_window_without_end_cannot_overflow(implementation, offset, side):
         expected = oracle.attention(*inputs, local_window_size=window, query_offset=int(offset or 0))
         assert_allclose(dot_product_attention(*inputs, **limits, implementation=implementation), expected, atol=1e-6)
         assert_allclose(attend(*inputs, mask=masks.window(5, **limits)).output, expected, atol=1e-6)
+
+
+def test_a_traced_cap_that_is_not_positive_gives_nan():
+    def both(cap):
+        composed = attend(VALUES, VALUES, VALUES, scorer=scorers.soft_capped(scorers.dot, cap=cap)).output
+        return composed, dot_product_attention(VALUES, VALUES, VALUES, soft_cap=cap)
+
+    assert np.isnan(jax.vmap(both)(np.array([0.0, -1.0]))).all()
+
+
+def test_causal_attention_runs_under_debug_infs(attention):
+    with jax.debug_infs(True):
+        output = attention(zeros(3), zeros(3), VALUES, is_causal=True)
+        gradient = jax.grad(lambda value: attention(value * 0, value * 0, value, is_causal=True).sum())(VALUES)
+    assert_allclose(output.ravel(), [1, 1.5, 3], rtol=1e-6)
+    assert_allclose(gradient.ravel(), [11 / 6, 5 / 6, 2 / 6], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", oracle.NORMALIZERS)
+def test_no_normalizer_shows_its_hidden_keys_to_debug_infs(name):
+    normalizer = functools.partial(getattr(normalizers, name), **oracle.OPTIONS.get(name, {}))
+    logits, mask = np.array([1.0, 0.5, 2]), np.array([T, T, F])
+    with jax.debug_infs(True):
+        weights, pull_back = jax.vjp(lambda z: normalizer(z, mask), logits)
+        assert pull_back(np.ones(3, np.float32))[0][2] == 0
+    assert_allclose(weights, oracle.normalize(oracle.NORMALIZERS[name], logits, mask), atol=1e-6)

@@ -1,11 +1,12 @@
 import functools
 
 import jax
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from attention_jax import normalizers
+from attention_jax import jacobian, normalizers
 from tests import oracle
 
 SPARSE = [normalizers.sparsemax, normalizers.entmax15, functools.partial(normalizers.entmax, alpha=1.3)]
@@ -28,7 +29,7 @@ def test_sparse_normalizers_on_huge_and_empty_rows(normalizer):
     assert_allclose(gradient, 0, atol=1e-7)
 
 
-@pytest.mark.parametrize("normalizer", [normalizers.softmax, *SPARSE])
+@pytest.mark.parametrize("normalizer", [normalizers.softmax, *SPARSE, functools.partial(normalizers.entmax, alpha=4)])
 def test_a_visible_nan_is_not_hidden(normalizer):
     assert np.isnan(jax.jit(normalizer)(np.array([0, np.nan, 1]))).any()
 
@@ -39,7 +40,45 @@ def test_entmax_is_softmax_at_one_and_refuses_less():
         normalizers.entmax(LOGITS, alpha=0.5)
 
 
-@pytest.mark.parametrize("alpha", [1.01, 1.5, 1.9])
+def test_a_traced_alpha_below_one_gives_nan():
+    weights = jax.jit(normalizers.entmax)(LOGITS[:3], alpha=np.array([[0.5], [np.nan], [1.0]]))
+    assert np.isnan(weights).all(axis=1).tolist() == [True, True, False]
+
+
+def exact_entmax(logits, alpha):
+    """Bisection with 400 bits. At alpha 10, even float64 cannot place the threshold."""
+    with mpmath.workprec(400):
+        scaled = [(alpha - 1) * (mpmath.mpf(float(z)) - float(max(logits))) for z in logits]
+        low, high = mpmath.mpf(-1), mpmath.mpf(0)
+        for _ in range(390):
+            middle = (low + high) / 2
+            weights = [max(z - middle, 0) ** (1 / mpmath.mpf(alpha - 1)) for z in scaled]
+            low, high = (middle, high) if sum(weights) > 1 else (low, middle)
+        return np.array(weights, float)
+
+
+def test_a_large_alpha_finds_a_key_at_the_edge_of_the_support():
+    logits, steep = np.array([-0.111, 0], np.float32), functools.partial(normalizers.entmax, alpha=10.0)
+    assert steep(logits)[0] == pytest.approx(1 - 0.999 ** (1 / 9), rel=2e-3)
+    slope = 0.999 ** (-8 / 9) * np.array([[1, -1], [-1, 1]])
+    assert_allclose(jax.jacrev(steep)(logits), slope, rtol=1e-4)
+    assert_allclose(jacobian.matrix(steep, logits), slope, rtol=1e-4)
+
+
+def test_each_row_may_have_its_own_alpha_above_or_below_two():
+    alphas = np.array([1.5, 2, 2.5, 4, 10, 30])
+    logits = (LOGITS / alphas[:, None] ** 2 / 4).astype(np.float32)
+    expected = [exact_entmax(row, alpha) for row, alpha in zip(logits, alphas, strict=True)]
+    assert_allclose(jax.jit(normalizers.entmax)(logits, alpha=alphas[:, None]), expected, atol=2e-6)
+
+
+@pytest.mark.parametrize("logits", [[0.0, 0, 0, -5], [0.1, 0, 0.05, -5], [0.1, 0, 0, -np.inf], [-np.inf] * 4])
+def test_a_steep_entmax_has_the_closed_form_jacobian(logits, float64):
+    steep = functools.partial(normalizers.entmax, alpha=3.0)
+    assert_allclose(jax.jacrev(steep)(np.array(logits)), jacobian.matrix(steep, np.array(logits)), atol=1e-9)
+
+
+@pytest.mark.parametrize("alpha", [1.01, 1.5, 1.9, 2.5])
 def test_entmax_is_differentiable_in_alpha(alpha, float64):
     gradient = jax.jit(jax.grad(lambda alpha: (normalizers.entmax(LOGITS.astype(float), alpha=alpha) ** 2).sum()))(
         alpha

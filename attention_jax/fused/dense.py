@@ -14,6 +14,7 @@ from attention_jax.numerics import lowest_for_empty
 from attention_jax.products import batched_product
 
 
+@jax.jit(static_argnames="detail")
 def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
     shape = problem.logits_shape
     limits = problem.within_limits(jnp.arange(shape[2]), jnp.arange(shape[3]))

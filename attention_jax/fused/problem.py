@@ -84,7 +84,7 @@ class Problem:
             bias=None if bias is None else flatten(bias),
             mask=None if mask is None else flatten(mask),
             scale=float(scale) if isinstance(scale, int | float) else jnp.asarray(scale, dtype),
-            soft_cap=None if soft_cap is None else jnp.asarray(soft_cap, dtype),
+            soft_cap=None if soft_cap is None else scorers.usable_cap(soft_cap, dtype),
             sink_logits=None if sink_logits is None else jnp.asarray(sink_logits, dtype),
             query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, batch_shape),
             key_lengths=_check_lengths("key_value_seq_lengths", key_value_seq_lengths, batch_shape),

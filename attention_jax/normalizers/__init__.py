@@ -5,8 +5,9 @@ Bind a normalizer's parameters with `functools.partial`.
 """
 
 from attention_jax.normalizers.ablations import hardmax, identity, straight_through, uniform
+from attention_jax.normalizers.any_alpha import entmax
 from attention_jax.normalizers.smooth import scalable_softmax, sigmoid, softmax, softmax_with_sink
-from attention_jax.normalizers.sparse import entmax, entmax15, sparsemax
+from attention_jax.normalizers.sparse import entmax15, sparsemax
 from attention_jax.normalizers.wrappers import local, with_dropout
 
 __all__ = [

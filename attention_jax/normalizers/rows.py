@@ -1,11 +1,30 @@
 """What every normalizer does to a row first: find its visible keys."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax.conventions import check_mask, widen
+from attention_jax.numerics import minus_top
+
+Function = TypeVar("Function", bound=Callable[..., Array])
+
+
+def compiled(normalizer: Function) -> Function:
+    """Runs a normalizer as one compiled program, so that `jax.debug_infs` does not see the -inf of hidden keys."""
+    program = jax.jit(normalizer)
+
+    @functools.wraps(normalizer)
+    def run(logits: ArrayLike, mask: ArrayLike | None = None, **parameters: Any) -> Array:
+        logits = widen(logits)
+        return program(logits, check_mask(mask, logits.shape), **parameters)
+
+    return cast(Function, run)
 
 
 def masked_logits(logits: ArrayLike, mask: ArrayLike | None) -> Array:
@@ -20,6 +39,17 @@ def visible_logits(logits: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Ar
     logits = masked_logits(logits, mask)
     visible = logits != -jnp.inf
     return jnp.where(visible, logits, 0), visible
+
+
+def shifted_logits(logits: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:
+    """Logits less their row's largest, with -inf at every hidden key, and which keys are visible."""
+    masked = masked_logits(logits, mask)
+    return minus_top(masked, row_shift(masked)), masked != -jnp.inf
+
+
+def sum_where(x: Array, where: Array) -> Array:
+    """Each row's sum over the chosen keys, [..., 1]."""
+    return jnp.sum(jnp.where(where, x, 0), axis=-1, keepdims=True)
 
 
 def row_shift(masked: Array) -> Array:

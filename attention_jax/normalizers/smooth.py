@@ -5,15 +5,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.normalizers.rows import count_visible, masked_logits, per_row, row_shift, visible_logits
+from attention_jax.normalizers.rows import compiled, count_visible, masked_logits, per_row, row_shift, visible_logits
 from attention_jax.numerics import divide_or_zero, minus_top
 
 
+@compiled
 def softmax(logits: ArrayLike, mask: ArrayLike | None = None) -> Array:
     """exp(z) / Σ exp(z) over the visible keys (Bridle 1990)."""
     return _softmax(masked_logits(logits, mask))
 
 
+@compiled
 def softmax_with_sink(logits: ArrayLike, mask: ArrayLike | None = None, *, sink_logit: ArrayLike = 0.0) -> Array:
     """exp(z) / (exp(b) + Σ exp(z)): the weights may sum to less than one.
 
@@ -29,6 +31,7 @@ def weights_and_sink(logits: ArrayLike, mask: ArrayLike | None, sink_logit: Arra
     return weights[..., :-1], weights[..., -1:]
 
 
+@compiled
 def scalable_softmax(logits: ArrayLike, mask: ArrayLike | None = None, *, strength: ArrayLike = 1.0) -> Array:
     """softmax(s · ln n · z), for n visible keys and s = `strength`, a scalar or [N, 1, 1] (Nakanishi 2025)."""
     logits, visible = visible_logits(logits, mask)
@@ -39,6 +42,7 @@ def length_gain(logits: Array, visible: Array, strength: ArrayLike) -> Array:
     return per_row("strength", strength, logits) * jnp.log(count_visible(visible, logits.dtype))
 
 
+@compiled
 def sigmoid(logits: ArrayLike, mask: ArrayLike | None = None) -> Array:
     """sigmoid(z - ln n), for n visible keys: no key competes with another (Ramapuram et al. 2024)."""
     logits, visible = visible_logits(logits, mask)
