@@ -76,7 +76,14 @@ def logits_shape(query: Array, key: Array) -> tuple[int, ...]:
 
 def repeat_heads(x: Array, num_heads: int) -> Array:
     """[..., K, H] -> [..., N, H]: consecutive query heads share a key head."""
-    return x if x.shape[-2] == num_heads else jnp.repeat(x, num_heads // x.shape[-2], axis=-2)
+    *leading, key_heads, size = x.shape
+    if key_heads == num_heads:
+        return x
+    # Unlike `jnp.repeat`, this keeps the sharding of the heads.
+    copies = jax.lax.broadcast_in_dim(
+        x, (*leading, key_heads, num_heads // key_heads, size), (*range(x.ndim - 1), x.ndim)
+    )
+    return copies.reshape(*leading, num_heads, size)
 
 
 def check_boolean(mask: ArrayLike, name: str = "mask") -> Array:

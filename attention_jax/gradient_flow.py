@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import composition, jacobian, normalizers, scorers, stats
+from attention_jax import composition, jacobian, normalizers, scorers
 from attention_jax.conventions import (
     Normalizer,
     check_query_and_key,
@@ -17,6 +17,7 @@ from attention_jax.conventions import (
     widen,
 )
 from attention_jax.numerics import safe_norm
+from attention_jax.stats.rows import RowGradients, centered_norm
 
 __all__ = ["Backward", "RowNorms", "backward"]
 
@@ -24,8 +25,8 @@ __all__ = ["Backward", "RowNorms", "backward"]
 class RowNorms(NamedTuple):
     """The norm of each row's gradient at each stage, and whether the row is starved; each [*B,N,T].
 
-    `weights` is centered over the visible keys, since a softmax discards any constant. A row is starved if `logits`
-    is under 1e-3 of `weights`.
+    `weights` is centered over the visible keys, since a softmax discards any constant. A row of n visible keys is
+    starved if its transmission, n · `logits` / `weights`, is under 0.01.
     """
 
     output: Array
@@ -85,8 +86,7 @@ def backward(
     at_weights = jnp.where(visible, scorers.dot(upstream, value), 0)
     at_logits = jacobian.vjp(normalizer, logits, at_weights, mask)
     at_query = scale * composition.mix(at_logits, repeat_heads(key, shape[-3]))
-    weights_norm = safe_norm(stats.center_rows(at_weights, visible))
-    logits_norm = safe_norm(at_logits)
+    norms = RowGradients(centered_norm(at_weights, visible), safe_norm(at_logits))
     return Backward(
         weights=at_weights,
         logits=at_logits,
@@ -95,9 +95,9 @@ def backward(
         value=to_keys(normalizer(logits, mask), upstream),
         rows=RowNorms(
             output=jnp.swapaxes(safe_norm(upstream), -1, -2),
-            weights=weights_norm,
-            logits=logits_norm,
+            weights=norms.weights,
+            logits=norms.logits,
             query=jnp.swapaxes(safe_norm(at_query), -1, -2),
-            starved=logits_norm < stats.STARVED_BELOW * weights_norm,
+            starved=norms.is_starved(jnp.sum(visible, axis=-1)),
         ),
     )

@@ -1,8 +1,13 @@
 """Arithmetic that stays finite and accurate in empty and saturated rows."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+# A key with more than this share of its row's weight is *dominant*. No rounding can give a row two of them.
+DOMINANT_ABOVE = 0.6
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:
@@ -30,14 +35,14 @@ def is_top(x: Array) -> Array:
 
 @jax.custom_jvp
 def minus_top(logits: Array, top: Array) -> Array:
-    """z - top, for a constant top, and exactly 0 at the top key.
+    """z - top, and exactly 0 at the top key.
 
     A compiler may fuse scale · z - top into one rounding, which for a huge logit is off by enough to overflow exp.
     """
     return jnp.where(logits >= top, 0, logits - top)
 
 
-minus_top.defjvp(lambda primals, tangents: (minus_top(*primals), tangents[0]))
+minus_top.defjvp(lambda primals, tangents: (minus_top(*primals), tangents[0] - tangents[1]))
 
 
 def lowest_for_empty(top: Array) -> Array:
@@ -48,3 +53,43 @@ def lowest_for_empty(top: Array) -> Array:
 def ratio_to(low: Array, high: Array) -> Array:
     """exp(low - high), and 0 where `low` is -inf."""
     return jnp.exp(low - lowest_for_empty(high))
+
+
+def from_dominant_key(tangent: Array, is_dominant: Array) -> tuple[Array, Array]:
+    """The tangent of a row's dominant logit [..., 1], or 0 if it has none, and the logits' tangent relative to that.
+
+    A softmax ignores the shift, but its gradient becomes exact: run backward, this gives the dominant key minus the
+    sum of the other keys' gradients. The usual formula p (g - p·g) subtracts two nearly equal numbers there, and in a
+    saturated row returns little but the rounding error of the products that made them.
+    """
+    anchor = jnp.sum(jnp.where(is_dominant, tangent, 0), axis=-1, keepdims=True)
+    return anchor, jnp.where(is_dominant, 0, tangent - anchor)
+
+
+class Exponentials(NamedTuple):
+    """The start of a softmax over logits z [..., S]: the top logit, exp(z - top) and its sum.
+
+    Derivatives take `top` to follow the dominant key, and to be constant in a row that has none.
+    """
+
+    top: Array
+    values: Array
+    total: Array
+
+    @classmethod
+    def of(cls, logits: Array) -> "Exponentials":
+        top, values = _exponentiate(logits)
+        return cls(top, values, jnp.sum(values, axis=-1))
+
+
+@jax.custom_jvp
+def _exponentiate(logits: Array) -> tuple[Array, Array]:
+    top = jnp.max(logits, axis=-1, initial=-jnp.inf)
+    return top, jnp.exp(minus_top(logits, lowest_for_empty(top)[..., None]))
+
+
+@_exponentiate.defjvp
+def _exponentiate_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+    top, values, total = Exponentials.of(*primals)
+    anchor, relative = from_dominant_key(*tangents, values > DOMINANT_ABOVE * total[..., None])
+    return (top, values), (anchor[..., 0], values * relative)

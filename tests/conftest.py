@@ -9,8 +9,11 @@ import jax
 import pytest
 
 from attention_jax import training
+from attention_jax.fused import dispatch
+from tests import rounding
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# So that the same tolerances serve on an accelerator. The `products` fixture turns this off.
 jax.config.update("jax_default_matmul_precision", "highest")
 
 TINY = {"data.task_pairs": 300, "data.vocab_size": 400, "training.batch_tokens": 128}
@@ -33,6 +36,20 @@ def _private_cache(tmp_path_factory):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(params=rounding.MANTISSA_BITS)
+def products(request):
+    """Runs a test with exact products, and at a GPU's and a TPU's default precision. Gives their relative error."""
+    with rounding.products(request.param):
+        yield 2.0 ** -(rounding.MANTISSA_BITS[request.param] + 1)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blockwise by default, in several tiles, and in blocks of 16."""
+    monkeypatch.setattr(dispatch, "_limits", lambda: {"most_dense_logits": 0, "side": 16, "elements": 512})
+    monkeypatch.setattr(dispatch, "_SHORT", 0)
 
 
 @pytest.fixture(scope="session")

@@ -100,3 +100,18 @@ def slope(f, step=1e-5):
 
 def curvature(f, step=1e-4):
     return (f(step) - 2 * f(0.0) + f(-step)) / step**2
+
+
+def backward(query, key, value, upstream, **options):
+    """The gradients at the weights, the logits, the queries and the keys, for as many key heads as query heads.
+
+    Measuring dP from the heaviest key's keeps dZ exact however saturated the row is.
+    """
+    query, key, value, upstream = (np.asarray(x, float) for x in (query, key, value, upstream))
+    weights, scale = softmax_weights(query, key, **options), options.get("scale", query.shape[-1] ** -0.5)
+    at_weights = np.einsum("...tnh,...snh->...nts", upstream, value)
+    relative = at_weights - np.take_along_axis(at_weights, weights.argmax(-1)[..., None], -1)
+    at_logits = weights * (relative - (weights * relative).sum(-1, keepdims=True))
+    at_query = scale * np.einsum("...nts,...snh->...tnh", at_logits, key, optimize=True)
+    at_key = scale * np.einsum("...nts,...tnh->...snh", at_logits, query, optimize=True)
+    return at_weights, at_logits, at_query, at_key

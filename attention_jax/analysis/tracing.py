@@ -13,7 +13,8 @@ from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.probes.sites import find_sites, in_layer_order, site_kind
+from attention_jax.probes.names import site_kind
+from attention_jax.probes.sites import find_sites
 from attention_jax.progress import progress_bar
 
 MAX_WEIGHTS = 2**24
@@ -124,7 +125,7 @@ def trace(
 
 
 def _sites_by_kind(model: SequenceModel) -> dict[str, list[str]]:
-    ordered = in_layer_order(find_sites(model))
+    ordered = list(find_sites(model))
     if not ordered:
         raise InputError("this model has no attention: its context is a fixed vector")
     kinds = {kind: [site for site in ordered if site_kind(site) == kind] for kind in ("encoder", "decoder", "cross")}

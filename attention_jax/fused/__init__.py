@@ -72,10 +72,10 @@ def attention_with_stats(
     """`dot_product_attention`, and from the same pass the statistics of each row, each [*B,N,T].
 
     They are `entropy`, `max_weight`, `max_logit`, `logsumexp` and `jacobian_norm`, and stay accurate in saturated
-    rows. They are measurements, so no gradient flows through them; the output's gradient is the usual one.
+    rows. All are NaN for a row with NaN or +inf in a visible logit. They are measurements, so no gradient flows
+    through them; the output's gradient is the usual one.
     """
-    output, rows, _ = dispatch.solve_with_stats(_problem(**locals()), implementation)
-    return output, rows
+    return dispatch.solve_with_stats(_problem(**locals()), implementation)
 
 
 def _problem(*, implementation: str | None, **arguments: Any) -> Problem:

@@ -30,6 +30,6 @@ def attend(problem: Problem) -> Array:
         problem.value,
         scale=float(problem.scale),
         is_causal=problem.right == 0,
-        local_window_size=None if problem.left is None else (min(problem.left, problem.key.shape[1]), 0),
+        local_window_size=None if problem.left is None else (min(problem.left, problem.key.shape[-3]), 0),
         implementation="cudnn",
     )

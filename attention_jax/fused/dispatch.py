@@ -1,60 +1,91 @@
 """Choosing a back end. One that is asked for by name runs or says why it cannot; it never falls back."""
 
-import math
+import functools
 
 import jax
 from jax import Array
+from jax.sharding import PartitionSpec
 
+from attention_jax import meshes
 from attention_jax.errors import check_choice
 from attention_jax.fused import blockwise, cudnn, dense
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.row_sums import Detail, Measured, Moments
 from attention_jax.fused.tiling import Tiling
-from attention_jax.stats import RowStats
+from attention_jax.stats.row_sums import Detail, Measured, RowStats
+from attention_jax.stats.rows import Rows
 
 IMPLEMENTATIONS = ("dense", "blockwise", "blockwise_jvp", "cudnn")
 
-# On a CPU these come from `python -m experiments.benchmarks.dispatch`. Elsewhere they are unmeasured, and only
-# keep the logits under a gigabyte.
+# For one device. On a CPU these come from `python -m experiments.benchmarks.dispatch`. Elsewhere they are unmeasured,
+# and only keep the logits under a gigabyte.
 _CPU = {"most_dense_logits": 2**20, "side": 512, "elements": 2**19}
 _ACCELERATOR = {"most_dense_logits": 2**28, "side": 2048, "elements": 2**26}
 # With so few queries or keys, the logits are no larger than the inputs.
 _SHORT = 64
 
 
-def choose(problem: Problem) -> str:
-    """cuDNN is never chosen: it has yet to pass the conformance suite on a GPU."""
-    shape = problem.logits_shape
-    return "dense" if min(shape[2:]) <= _SHORT or math.prod(shape) <= _limits()["most_dense_logits"] else "blockwise"
+def choose(problem: Problem, implementation: str | None = None) -> str:
+    """cuDNN is never chosen unasked: it has yet to pass the conformance suite on a GPU."""
+    *_, queries, keys = problem.logits_shape
+    if implementation is not None:
+        check_choice("implementation", implementation, IMPLEMENTATIONS)
+        return implementation
+    if min(queries, keys) <= _SHORT:
+        return "dense"
+    logits = meshes.heads_per_device(problem.query) * queries * keys
+    return "dense" if logits <= _limits()["most_dense_logits"] else "blockwise"
 
 
 def solve(problem: Problem, implementation: str | None) -> Array:
     return _run(problem, implementation, Detail.NOTHING)[0]
 
 
-def solve_with_stats(
-    problem: Problem, implementation: str | None, *, moments: bool = False
-) -> tuple[Array, RowStats, Moments | None]:
-    output, measured = _run(problem, implementation, Detail.MOMENTS if moments else Detail.SUMS)
-    assert measured.sums is not None
-    sinks = problem.sink_logits
-    sinks = None if sinks is None else sinks.reshape((1,) * len(problem.batch_shape) + (-1, 1))
-    return output, jax.lax.stop_gradient(measured.sums.statistics(sinks)), measured.moments
+def solve_with_stats(problem: Problem, implementation: str | None) -> tuple[Array, RowStats]:
+    return _run(problem, implementation, Detail.SUMS)
 
 
-def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple[Array, Measured]:
-    name = choose(problem) if implementation is None else implementation
-    check_choice("implementation", name, IMPLEMENTATIONS)
+def solve_with_rows(problem: Problem, implementation: str | None) -> tuple[Array, Rows]:
+    return _run(problem, implementation, Detail.MOMENTS)
+
+
+def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple:
+    name = choose(problem, implementation)
+    if name == "cudnn" and (needs := cudnn.refusals(problem) + ["no statistics"] * bool(detail)):
+        raise ValueError(f"implementation 'cudnn' needs {'; '.join(needs)}")
     if name == "cudnn":
-        if needs := cudnn.refusals(problem) + ["no statistics"] * bool(detail):
-            raise ValueError(f"implementation 'cudnn' needs {'; '.join(needs)}")
-        result = cudnn.attend(problem), Measured()
-    elif name == "dense" or 0 in problem.logits_shape:
-        result = dense.attend(problem, detail)
-    else:
+        return cudnn.attend(problem.flattened()).reshape(problem.query.shape), None
+    tiling = None
+    if name != "dense" and 0 not in problem.logits_shape:
         tiling = Tiling.choose(problem, side=_limits()["side"], elements=_limits()["elements"])
-        result = blockwise.attend(problem, detail, tiling, recompute=name == "blockwise")
-    return jax.tree.map(lambda x: x.reshape(problem.batch_shape + x.shape[1:]), result)
+    return _in_plain_jax(problem, detail, tiling, name == "blockwise")
+
+
+@jax.jit(static_argnames=("detail", "tiling", "recomputing"))
+def _in_plain_jax(problem: Problem, detail: Detail, tiling: Tiling | None, recomputing: bool) -> tuple:
+    """Dense without a tiling. The results are sharded as the queries are."""
+    back_end = dense.attend
+    if tiling is not None:
+        back_end = functools.partial(blockwise.attend, tiling=tiling, recomputing=recomputing)
+
+    def run(problem: Problem) -> tuple:
+        batch_shape = problem.logits_shape[:-3]
+        flat = back_end(meshes.varying_like(problem.flattened(), problem), detail)
+        output, measured = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), flat)
+        return output, _statistics(measured, problem)
+
+    *batch, queries, heads, _ = meshes.explicit_axes(problem.query)
+    result_axes = PartitionSpec(*batch, queries, heads, None), PartitionSpec(*batch, heads, queries)
+    return meshes.with_automatic_axes(run, problem.query, result_axes)(problem)
+
+
+def _statistics(measured: Measured, problem: Problem) -> RowStats | Rows | None:
+    if measured.sums is None:
+        return None
+    sinks = problem.sink_logits
+    if sinks is not None:
+        sinks = sinks.reshape((1,) * (measured.sums.top.ndim - 2) + (-1, 1))
+    stats = jax.lax.stop_gradient(measured.sums.statistics(sinks))
+    return stats if measured.moments is None else Rows.from_sums(stats, measured.moments)
 
 
 def _limits() -> dict[str, int]:

@@ -9,14 +9,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax import conventions, masks, scorers
+from attention_jax.products import current_precision
+from attention_jax.stats.rows import RowGradients
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Arrays have one batch axis. Causal, window and length limits stay numbers, and never become a T×S array.
+    """Causal, window and length limits stay numbers, and never become a T×S array.
 
     Query i may see key j if -left <= j - (i + offset) <= right, where None is no limit.
+
+    `listener` is a dummy input. The blockwise backward pass returns the norm of each row's gradients as its gradient.
     """
 
     query: Array
@@ -33,8 +37,9 @@ class Problem:
     static_offset: int = dataclasses.field(metadata={"static": True})
     left: int | None = dataclasses.field(metadata={"static": True})
     right: int | None = dataclasses.field(metadata={"static": True})
-    batch_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     guard: bool = dataclasses.field(metadata={"static": True})
+    precision: str | None = dataclasses.field(metadata={"static": True})
+    listener: RowGradients | None = None
 
     @classmethod
     def build(
@@ -70,19 +75,12 @@ class Problem:
             scorers.check_cap("soft_cap", soft_cap)
         if sink_logits is not None and jnp.asarray(sink_logits).shape != shape[-3:-2]:
             raise ValueError(f"sink_logits has shape {jnp.asarray(sink_logits).shape} but needs ({shape[-3]},)")
-
-        def flatten(x: Array) -> Array:
-            if math.prod(x.shape[:-3]) == 1:
-                return x.reshape(1, *x.shape[-3:])
-            return jnp.broadcast_to(x, batch_shape + x.shape[-3:]).reshape(math.prod(batch_shape), *x.shape[-3:])
-
-        bias, mask = conventions.check_bias(bias, shape), conventions.check_mask(mask, shape)
         return cls(
-            query=flatten(query),
-            key=flatten(key),
-            value=flatten(value),
-            bias=None if bias is None else flatten(bias),
-            mask=None if mask is None else flatten(mask),
+            query=query,
+            key=key,
+            value=value,
+            bias=conventions.check_bias(bias, shape),
+            mask=conventions.check_mask(mask, shape),
             scale=float(scale) if isinstance(scale, int | float) else jnp.asarray(scale, dtype),
             soft_cap=None if soft_cap is None else scorers.usable_cap(soft_cap, dtype),
             sink_logits=None if sink_logits is None else jnp.asarray(sink_logits, dtype),
@@ -92,9 +90,22 @@ class Problem:
             static_offset=offset if isinstance(offset, int) else 0,
             left=left,
             right=right,
-            batch_shape=batch_shape,
             guard=guard,
+            precision=current_precision(),
         )
+
+    def flattened(self) -> "Problem":
+        """The same problem with exactly one batch axis, as the back ends take it."""
+        batch_shape = self.logits_shape[:-3]
+
+        def flatten(x: Array) -> Array:
+            leading, trailing = x.shape[: len(batch_shape)], x.shape[len(batch_shape) :]
+            if math.prod(leading) == 1:
+                return x.reshape(1, *trailing)
+            return jnp.broadcast_to(x, batch_shape + trailing).reshape(math.prod(batch_shape), *trailing)
+
+        batched = ("query", "key", "value", "bias", "mask", "query_lengths", "key_lengths", "listener")
+        return dataclasses.replace(self, **{name: jax.tree.map(flatten, getattr(self, name)) for name in batched})
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
@@ -119,10 +130,10 @@ class Problem:
         """Whether some query may see nothing, or some key be seen by nothing."""
         if any(x is not None for x in (self.bias, self.mask, self.query_lengths, self.key_lengths, self.traced_offset)):
             return True
-        return self.right is not None and (self.static_offset != 0 or self.query.shape[1] != self.key.shape[1])
+        return self.right is not None and (self.static_offset != 0 or self.query.shape[-3] != self.key.shape[-3])
 
     def within_limits(self, queries: Array, keys: Array) -> Array | None:
-        """The causal, window and length limits for these query and key indices, [B or 1, 1, T or 1, S or 1]."""
+        """A flattened problem's limits for these query and key indices, [B or 1, 1, T or 1, S or 1]."""
         queries, keys = queries[None, None, :, None], keys[None, None, None, :]
         lowest, highest = self.distance_limits
         return masks.combine(
@@ -141,4 +152,4 @@ def _check_lengths(name: str, lengths: ArrayLike | None, batch_shape: tuple[int,
         raise TypeError(f"{name} has type {lengths.dtype} but must hold integers")
     if lengths.shape != batch_shape:
         raise ValueError(f"{name} has shape {lengths.shape} but needs the batch shape {batch_shape}")
-    return lengths.reshape(-1).astype(jnp.int32)
+    return lengths.astype(jnp.int32)

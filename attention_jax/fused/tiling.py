@@ -5,6 +5,7 @@ A *tile* is a few examples and heads that are computed together. A *block* is a 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attention_jax import composition, masks
+from attention_jax import composition, masks, meshes
 from attention_jax.conventions import repeat_heads
 from attention_jax.fused.problem import Problem
 from attention_jax.products import matmul
@@ -21,13 +22,11 @@ from attention_jax.products import matmul
 Carry = TypeVar("Carry")
 # The first example and head of a tile, or the first query and key of a block.
 Corner = tuple[Any, Any]
+_SMALLEST_SHARDED_SIDE = 128
 
 
 class Block(NamedTuple):
-    """Arrays are [examples × heads, positions, size], and `logits` has -inf at hidden keys.
-
-    The first two axes are merged because XLA's CPU kernels can be twenty times slower with a leading axis of size 1.
-    """
+    """Arrays are [*Tiling.leading_shape, positions, size], and `logits` has -inf at hidden keys."""
 
     query: Array
     key: Array
@@ -37,26 +36,47 @@ class Block(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The sizes of one block of logits, and the true number of keys, before padding."""
+    """The sizes of one block of logits, and the true number of keys, before padding.
+
+    If the arrays may be sharded there is one tile, and its examples and heads stay two axes. Slicing or merging a
+    sharded axis would make the compiler gather it.
+    """
 
     examples: int
     heads: int
     queries: int
     keys: int
     real_keys: int
+    is_sharded: bool
 
     @classmethod
     def choose(cls, problem: Problem, *, side: int, elements: int) -> "Tiling":
-        """Blocks of at most `side`, in tiles of about `elements` logits."""
-        batch, heads, queries, keys = problem.logits_shape
+        """Blocks of at most `side`, in tiles of about `elements` logits on each device."""
+        *batch_shape, heads, queries, keys = problem.logits_shape
+        batch, is_sharded = math.prod(batch_shape), meshes.may_be_sharded(problem.query)
         if problem.left is not None and problem.right is not None:
             # A narrow window would fill little of a large block.
             side //= 2 if problem.left + problem.right <= side // 2 else 1
+        if is_sharded:
+            while side > _SMALLEST_SHARDED_SIDE and meshes.heads_per_device(problem.query) * side**2 > elements:
+                side //= 2
         query_side = _even_side(queries, side)
         key_side = _even_side(keys, side * max(1, side // query_side // 2))
+        if is_sharded:
+            return cls(batch, heads, query_side, key_side, keys, is_sharded)
         room = max(1, elements // (query_side * key_side))
         tile_heads = _largest_divisor(heads, room)
-        return cls(_largest_divisor(batch, room // tile_heads), tile_heads, query_side, key_side, keys)
+        return cls(_largest_divisor(batch, room // tile_heads), tile_heads, query_side, key_side, keys, is_sharded)
+
+    @property
+    def leading_shape(self) -> tuple[int, ...]:
+        """Merged where possible, since XLA's CPU kernels can be twenty times slower with a leading axis of size 1."""
+        return (self.examples, self.heads) if self.is_sharded else (self.examples * self.heads,)
+
+    @property
+    def origin(self) -> tuple[int, ...]:
+        """The start of the leading axes."""
+        return (0,) * len(self.leading_shape)
 
     def pad(self, problem: Problem) -> Problem:
         """Whole blocks, since a slice past the end would be moved back and count some keys twice."""
@@ -86,6 +106,7 @@ class Tiling(NamedTuple):
             mask=wider(problem.mask),
             query_lengths=query_lengths,
             guard=guard,
+            listener=jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, more_queries))), problem.listener),
         )
 
     def over_tiles(self, problem: Problem, visit: Callable[[Carry, Corner], Carry], carry: Carry) -> Carry:
@@ -124,18 +145,32 @@ class Tiling(NamedTuple):
         return _loop(functools.partial(visit_block, False), carry, corners[:, whole])
 
     def rows(self, x: Array, tile: Corner, start: Any, length: int) -> Array:
-        """Part of an array [B,L,N,H], as [examples × heads, length, H]."""
+        """Part of an array [B,L,N,H], as [*leading shape, length, H]."""
         sizes = (self.examples, length, self.heads, x.shape[3])
         return self.merge(jax.lax.dynamic_slice(x, indices(tile[0], start, tile[1], 0), sizes).swapaxes(1, 2))
 
+    def of_tile(self, x: Array, tile: Corner) -> Array:
+        """A tile's part of an array [B,N,T], as [*leading shape, T]."""
+        return self.merge(jax.lax.dynamic_slice(x, indices(*tile, 0), (self.examples, self.heads, x.shape[2])))
+
+    def take_rows(self, tree: Any, start: Any) -> Any:
+        """One block's queries, from arrays [*leading shape, T, ...]."""
+        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, self.queries, len(self.origin)), tree)
+
+    def put_rows(self, tree: Any, part: Any, start: Any) -> Any:
+        return jax.tree.map(lambda x, rows: put(x, rows, *self.origin, start), tree, part)
+
     def merge(self, x: Array) -> Array:
-        """[examples or 1, heads or 1, ...] -> [examples × heads or 1, ...]."""
+        """[examples or 1, heads or 1, ...] -> [*leading shape, ...], where a shared array keeps axes of size 1."""
+        if self.is_sharded:
+            return x
         if x.shape[:2] == (1, 1):
             return x[0]
         return jnp.broadcast_to(x, self[:2] + x.shape[2:]).reshape(-1, *x.shape[2:])
 
     def split(self, x: Array) -> Array:
-        return x.reshape(self[:2] + x.shape[1:])
+        """[*leading shape, ...] -> [examples, heads, ...]."""
+        return x.reshape(self[:2] + x.shape[len(self.origin) :])
 
     def window(self, shape: tuple[int, ...], tile: Corner, corner: Corner) -> tuple[list[Array], list[int]]:
         """Where a block lies in a mask or bias, whose axes may have size 1: its starts and its sizes."""
@@ -172,7 +207,7 @@ class Tiling(NamedTuple):
             mask = masks.combine(mask, real, limits)
         bias, mask = jax.tree.map(self.merge, composition.resolve_visibility(self[:4], bias, mask))
         if problem.guard and mask is not None:
-            sees, seen = jnp.any(mask, axis=2)[..., None], jnp.any(mask, axis=1)[..., None]
+            sees, seen = jnp.any(mask, axis=-1)[..., None], jnp.any(mask, axis=-2)[..., None]
             query, key, value = jnp.where(sees, query, 0), jnp.where(seen, key, 0), jnp.where(seen, value, 0)
         if query.dtype == key.dtype == problem.dtype:
             scores = matmul(query * problem.scale, key.mT, problem.dtype)
@@ -181,6 +216,22 @@ class Tiling(NamedTuple):
         logits = scores if problem.soft_cap is None else problem.soft_cap * jnp.tanh(scores / problem.soft_cap)
         logits = logits if bias is None else logits + bias.astype(logits.dtype)
         return Block(query, key, value, scores, logits if mask is None else jnp.where(mask, logits, -jnp.inf))
+
+
+def for_product(x: Array, partner: Array) -> Array:
+    """Accelerators multiply bfloat16 much faster, and unlike float16 it has the range for small weights."""
+    return x.astype(jnp.bfloat16) if partner.dtype == jnp.bfloat16 else x
+
+
+def put(x: Array, part: Array, *starts: Any) -> Array:
+    """`x` with `part` written at these starts, and at 0 on the later axes."""
+    return jax.lax.dynamic_update_slice(x, part, indices(*starts, *[0] * (x.ndim - len(starts))))
+
+
+def add(x: Array, part: Array, *starts: Any) -> Array:
+    """Like `put`, but adds to what is there."""
+    corner = indices(*starts, *[0] * (x.ndim - len(starts)))
+    return jax.lax.dynamic_update_slice(x, jax.lax.dynamic_slice(x, corner, part.shape) + part, corner)
 
 
 def indices(*starts: Any) -> list[Array]:

@@ -61,6 +61,7 @@ class Attention(nnx.Module):
         if not project and not inner == key_inner == width == source_dim:
             raise ValueError(f"without projections, the heads and the memory must each have the width, {width}")
         self.spec, self.num_heads, self.key_heads, self.head_dim = spec, num_heads, key_heads, head_dim
+        self.width = width
         self.is_cross, self.rotary = memory_dim is not None, rotary
         self.attention_fn: AttentionFn = attend_as_requested
 

@@ -27,6 +27,7 @@ class Request:
     bias: Array | None = None
     mask: Array | None = None
     is_causal: bool = False
+    query_offset: int | None = None
     window: int | None = None
     reweight: Callable[[Array], Array] | None = None
     is_real: Array | None = None
@@ -52,7 +53,7 @@ class Request:
             return None
         if self.reweight is not None:
             return None
-        options |= {"is_causal": self.is_causal, "local_window_size": self.window}
+        options |= {"is_causal": self.is_causal, "query_offset": self.query_offset, "local_window_size": self.window}
         # A layer's projections are finite, and guarding against NaN would copy its whole cache at every step.
         return Problem.build(query, key, value, self.bias, self.mask, guard=False, **options)
 
@@ -87,8 +88,9 @@ def attend_densely(query: Array, key: Array, value: Array, request: Request) -> 
     shape = logits_shape(query, key)
     mask = request.mask
     if request.window is not None:
-        mask = masks.combine(mask, masks.window(*shape[-2:], local_window_size=request.window))
-    bias, mask = composition.resolve_visibility(shape, request.bias, mask, request.is_causal)
+        window = masks.window(*shape[-2:], local_window_size=request.window, query_offset=request.query_offset)
+        mask = masks.combine(mask, window)
+    bias, mask = composition.resolve_visibility(shape, request.bias, mask, request.is_causal, request.query_offset)
 
     def normalizer(logits: Array, mask: Array | None) -> Array:
         weights = request.normalizer(logits, mask)

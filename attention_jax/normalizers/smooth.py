@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax.normalizers.rows import compiled, count_visible, masked_logits, per_row, row_shift, visible_logits
-from attention_jax.numerics import divide_or_zero, minus_top
+from attention_jax.numerics import DOMINANT_ABOVE, divide_or_zero, from_dominant_key, minus_top
 
 
 @compiled
@@ -58,5 +58,6 @@ def _softmax(masked: Array) -> Array:
 @_softmax.defjvp
 def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # Written in the weights alone, the backward pass keeps one array per row in place of three.
-    weights, (tangent,) = _softmax(*primals), tangents
+    weights = _softmax(*primals)
+    _, tangent = from_dominant_key(*tangents, weights > DOMINANT_ABOVE)
     return weights, weights * (tangent - jnp.sum(weights * tangent, axis=-1, keepdims=True))

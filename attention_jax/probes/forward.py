@@ -1,6 +1,5 @@
 """Probes of the forward pass."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,35 +10,37 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax.conventions import is_concrete
-from attention_jax.fused import dispatch
+from attention_jax import meshes
 from attention_jax.nn.request import Request, attend_densely
-from attention_jax.probes import rows, sites, tally
+from attention_jax.probes import measuring, sites
+from attention_jax.stats import tally
 
 
-def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.Statistics]]]:
-    """Turns fn(model, *args) into a function that also returns {site: {statistic: [N]}}.
+def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.Summary]]]:
+    """Turns fn(model, *args) into a function that also returns {site: {statistic: [N]}}, in layer order.
 
-    The statistics are `rows`, `logit_std`, `max_logit`, `entropy`, `effective_keys`, `max_weight`, `saturated` and
-    `jacobian_norm`, over real queries that see at least two keys. A layer that runs several times is pooled. Fused
-    attention stays fused, so a long sequence needs no T×S array. `fn` may use `jit`, `scan` and `remat`; apply
-    `vmap` outside the probe.
+    `rows` counts the real queries that see at least two keys, and `nonfinite` is the share of them with NaN or +inf
+    in a visible logit. The other `finite_rows` give `logit_std`, `max_logit`, `entropy`, `effective_keys`,
+    `max_weight`, `saturated` and `jacobian_norm`. A layer that runs several times is pooled, and a stack of layers
+    is a site for each. Fused attention stays fused, so a long sequence needs no T×S array.
+
+    `fn` may use `jit`, `scan`, `remat` and sharded arrays. Apply `vmap` and `shard_map` outside the probe.
     """
 
     @functools.wraps(fn)
-    def observed(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, tally.Statistics]]:
-        zero = _zero_like_inputs((model, args, kwargs))
-        totals = {
-            site: {name: jax.new_ref(x + zero) for name, x in tally.empty(layer.num_heads, gradients=False).items()}
-            for site, layer in sites.find_sites(model).items()
-        }
-        reached = set()
+    def observed(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, tally.Summary]]:
+        layers, zero = sites.find_layers(model), meshes.zero_like_all((model, args, kwargs))
+        zeros = {path: layer.zeros_by_head(tally.width(gradients=False)) for path, layer in layers.items()}
+        totals = {path: jax.new_ref(x + zero) for path, x in zeros.items()}
+        manual_axes, reached = jax.sharding.get_abstract_mesh().manual_axes, set()
 
-        def site_fn(site: str, query: Array, key: Array, value: Array, request: Request) -> Array:
-            output, measured = _attend_and_measure(query, key, value, request)
-            for name, amount in jax.lax.stop_gradient(tally.forward(measured)).items():
-                totals[site][name][...] += amount
-            reached.add(site)
+        def site_fn(path: str, index: Array | int, query: Array, key: Array, value: Array, request: Request) -> Array:
+            if jax.sharding.get_abstract_mesh().manual_axes != manual_axes:
+                raise _cannot_gather("shard_map")
+            output, amounts = measuring.attend_and_tally(query, key, value, request)
+            is_running = jnp.arange(len(zeros[path]))[:, None, None] == index
+            totals[path][...] += meshes.sharded_like(jnp.where(is_running, amounts[None], 0), zeros[path])
+            reached.add(path)
             return output
 
         try:
@@ -47,63 +48,60 @@ def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.
         except Exception as error:  # JAX raises nothing more specific.
             if "unbatched array reference" not in str(error):
                 raise
-            raise ValueError(
-                "fn runs attention under vmap, from which observe cannot gather statistics; "
-                "apply vmap outside observe, or use value_and_grad"
-            ) from None
+            raise _cannot_gather("vmap") from None
         sites.require_reached(reached)
-        tallies = {site: {name: ref[...] for name, ref in totals[site].items()} for site in sorted(reached)}
-        return result, {site: tally.summarize(total) for site, total in tallies.items()}
+        pooled = {path: meshes.sum_to_match(totals[path][...], zeros[path]) for path in reached}
+        return result, sites.by_site(layers, reached, lambda path, index: tally.summarize(pooled[path][index]))
 
     return observed
 
 
 def attention_maps(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, Array]]]:
-    """Turns fn(model, *args) into a function that also returns {site: weights [*B,N,T,S]}.
+    """Turns fn(model, *args) into a function that also returns {site: weights [*B,N,T,S]}, in layer order.
 
     Loops in `fn` are unrolled, and a layer that runs several times, as a recurrent decoder's does, has its rows
-    joined along T. The result may be jitted, but `fn` may not put attention under `vmap` or `remat`.
+    joined along T. Apply `vmap`, `shard_map` and `remat` outside the probe.
     """
 
     @functools.wraps(fn)
     def mapped(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Array]]:
-        calls: dict[str, list[Array]] = {}
+        layers = sites.find_layers(model)
+        calls: dict[str, list[tuple[Array | int, Array]]] = {}
         outer_trace = jax.extend.core.get_opaque_trace_state()
 
-        def site_fn(site: str, query: Array, key: Array, value: Array, request: Request) -> Array:
+        def site_fn(path: str, index: Array | int, query: Array, key: Array, value: Array, request: Request) -> Array:
             if jax.extend.core.get_opaque_trace_state() != outer_trace:
                 raise ValueError(
-                    f"{site} runs under vmap, remat or grad, from which its weights cannot be returned; "
+                    f"{path} runs under vmap, shard_map, remat or grad, from which its weights cannot be returned; "
                     "apply that transformation outside attention_maps, or use observe"
                 )
             output, weights = attend_densely(query, key, value, request)
-            calls.setdefault(site, []).append(weights)
+            calls.setdefault(path, []).append((index, weights))
             return output
 
         with jax.disable_jit():
             result = fn(sites.rewire(model, site_fn), *args, **kwargs)
         sites.require_reached(calls)
-        return result, {site: jnp.concatenate(weights, axis=-2) for site, weights in calls.items()}
+        maps = {path: _join_calls(path, calls[path], len(layers[path].sites)) for path in calls}
+        return result, sites.by_site(layers, calls, lambda path, index: maps[path][index])
 
     return mapped
 
 
-def _attend_and_measure(query: Array, key: Array, value: Array, request: Request) -> tuple[Array, tally.Rows]:
-    if (problem := request.fused_problem(query, key, value)) is not None:
-        output, row_stats, moments = dispatch.solve_with_stats(problem, request.implementation, moments=True)
-        assert moments is not None
-        return output, rows.from_fused(row_stats, moments, request)
-    measured = []
-
-    def normalizer(logits: Array, mask: Array | None) -> Array:
-        measured.append(rows.from_logits(logits, mask, request))
-        return request.normalizer(logits, mask)
-
-    output, _ = attend_densely(query, key, value, dataclasses.replace(request, normalizer=normalizer))
-    return output, measured[0]
+def _join_calls(path: str, calls: list[tuple[Array | int, Array]], copies: int) -> list[Array]:
+    """The weights of each copy of a stacked layer. Under `jit`, which copy made a call is a traced number."""
+    indices, weights = zip(*calls, strict=True)
+    each, extra = divmod(len(calls), copies)
+    if extra:
+        raise ValueError(f"{path} is a stack of {copies} layers but ran {len(calls)} times; run all equally often")
+    if copies > 1:
+        order = jnp.argsort(jnp.array(indices), stable=True)
+        weights = tuple(jax.lax.select_n(call.astype(jnp.int32), *weights) for call in order)
+    return [jnp.concatenate(weights[start : start + each], axis=-2) for start in range(0, len(calls), each)]
 
 
-def _zero_like_inputs(inputs: Any) -> Array:
-    """A zero that is batched under exactly those `vmap`s that lie outside the probe."""
-    traced = [x.reshape(-1)[:1] for x in jax.tree.leaves(inputs) if not is_concrete(x)]
-    return jax.lax.stop_gradient(sum((jnp.sum(x == x) * 0 for x in traced), jnp.zeros((), jnp.float32)))
+def _cannot_gather(transformation: str) -> ValueError:
+    return ValueError(
+        f"fn runs attention under {transformation}, from which observe cannot gather statistics; "
+        f"apply {transformation} outside observe, or use value_and_grad"
+    )

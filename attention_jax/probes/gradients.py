@@ -1,6 +1,5 @@
 """Probes of the backward pass."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import stats
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.nn.request import Request, attend_densely
+from attention_jax.nn.request import Request
 from attention_jax.numerics import safe_norm
-from attention_jax.probes import rows, sites, tally
+from attention_jax.probes import measuring, sites
 from attention_jax.probes.projections import with_projection_norms
+from attention_jax.stats import tally
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., tuple[Any, Any, dict]]:
@@ -25,33 +24,40 @@ def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable
     Value and gradients are those of `jax.value_and_grad`, up to rounding: the gradients are a copy of the model with
     each `nnx.Param` replaced by its gradient. Each site has the statistics of `observe`, and by head:
 
+    - `gradient_rows`: how many rows a finite gradient reaches. The statistics below are over those;
+    - `nonfinite_gradient`: the share of the reached rows whose logits or gradient are not finite;
     - `weight_gradient`, `logit_gradient`: the root mean square over rows of a row's gradient norm, at the weights
       (masked and centered) and at the logits; and for each, `..._quantiles` [N,5] at 10, 25, 50, 75 and 90%;
     - `logit_gradient_histogram` [N,72]: rows counted by that norm, two bins to a decade from 1e-30 to 1e6;
-    - `starved` and `concentration`;
-    - `query_gradient`, `key_gradient`, `value_gradient`: the norms of the gradients of W_Q, W_K and W_V.
+    - `transmission_quantiles` [N,5], `starved` and `concentration`.
 
-    It works under `jit`, `scan`, `remat`, `vmap` and sharding.
+    It also has `query_gradient`, `key_gradient` and `value_gradient`, the norms of the gradients of W_Q, W_K and W_V.
+
+    It works under `jit`, `scan`, `remat`, `vmap` and `shard_map`, and needs no T×S array where attention is fused.
     """
 
     @functools.wraps(fn)
-    def probed(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, tally.Statistics]]:
-        taps = {site: tally.empty(layer.num_heads, gradients=True) for site, layer in sites.find_sites(model).items()}
+    def probed(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, tally.Summary]]:
+        layers = sites.find_layers(model)
+        taps = {path: layer.zeros_by_head(tally.width(gradients=True)) for path, layer in layers.items()}
         structure, params, *rest = nnx.split(model, nnx.Param, ...)
         reached = set()
 
-        def tapped_loss(params: Any, taps: dict[str, tally.Tally]) -> Any:
-            def site_fn(site: str, query: Array, key: Array, value: Array, request: Request) -> Array:
-                reached.add(site)
-                normalizer = functools.partial(_tapped_normalizer, request, taps[site])
-                return attend_densely(query, key, value, dataclasses.replace(request, normalizer=normalizer)).output
+        def tapped_loss(params: Any, taps: dict[str, Array]) -> Any:
+            def site_fn(
+                path: str, index: Array | int, query: Array, key: Array, value: Array, request: Request
+            ) -> Array:
+                reached.add(path)
+                tap = jax.lax.dynamic_index_in_dim(taps[path], index, keepdims=False)
+                measuring.check_heads(path, query, len(tap))
+                return measuring.attend_with_tap(query, key, value, request, tap)
 
             return fn(sites.rewire(nnx.merge(structure, params, *rest, copy=True), site_fn), *args, **kwargs)
 
         value, (gradients, tallies) = jax.value_and_grad(tapped_loss, (0, 1), has_aux=has_aux)(params, taps)
         sites.require_reached(reached)
         gradients = nnx.merge(structure, gradients, *rest, copy=True)
-        statistics = {site: tally.summarize(tallies[site]) for site in sorted(reached)}
+        statistics = sites.by_site(layers, reached, lambda path, index: tally.summarize(tallies[path][index]))
         return value, gradients, with_projection_norms(statistics, gradients, "gradient")
 
     return probed
@@ -66,52 +72,12 @@ def position_gradients(fn: Callable[..., Array]) -> Callable[..., tuple[Array, A
 
     @functools.wraps(fn)
     def probed(model: SequenceModel, source: Sequences, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
-        zeros = jnp.zeros((*source.ids.shape, model.config.embedding_size), model.embedding[...].dtype)
+        # Made from the ids, the zeros are sharded as the batch is.
+        by_token = jnp.zeros_like(source.ids, model.embedding[...].dtype)
+        zeros = by_token[..., None] + jnp.zeros((1, 1, model.config.embedding_size), by_token.dtype)
         value, gradient = jax.value_and_grad(lambda x: fn(model, source._replace(perturbation=x), *args, **kwargs))(
             zeros
         )
         return value, safe_norm(gradient)
 
     return probed
-
-
-def _tapped_normalizer(request: Request, tap: tally.Tally, logits: Array, mask: Array | None) -> Array:
-    """Two identities around the normalizer, whose backward rules do the measuring.
-
-    The later one hands the norms at the weights to the earlier one as the cotangent of a dummy `relay`, and the
-    earlier one hands the tally out as the cotangent of the dummy `tap`.
-    """
-    visible = jnp.broadcast_to(True if mask is None else mask, logits.shape)
-    logits, relay = _before(logits, rows.from_logits(logits, mask, request), tap)
-    return _after(request.normalizer(logits, mask), relay, visible)
-
-
-@jax.custom_vjp
-def _before(logits: Array, measured: tally.Rows, tap: tally.Tally) -> tuple[Array, Array]:
-    # Any array by row would serve as the relay, but a constant one would be shared across a `vmap`.
-    return logits, measured.entropy
-
-
-def _before_backward(measured: tally.Rows, cotangents: tuple[Array, Array]) -> tuple[Array, None, tally.Tally]:
-    at_logits, norms_at_weights = cotangents
-    backward = tally.backward(measured.counted, norms_at_weights, _row_norms(at_logits))
-    return at_logits, None, tally.forward(measured) | backward
-
-
-@jax.custom_vjp
-def _after(weights: Array, relay: Array, visible: Array) -> Array:
-    return weights
-
-
-def _after_backward(residuals: tuple[Array, Array], at_weights: Array) -> tuple[Array, Array, None]:
-    relay, visible = residuals
-    return at_weights, _row_norms(stats.center_rows(at_weights, visible)).astype(relay.dtype), None
-
-
-def _row_norms(x: Array) -> Array:
-    """One pass in place of `safe_norm`'s three. Magnifying keeps norms from 1e-30 to 1e6 within float32."""
-    return jnp.sqrt(jnp.sum((x * 2.0**40) ** 2, axis=-1)) * 2.0**-40
-
-
-_before.defvjp(lambda logits, measured, tap: (_before(logits, measured, tap), measured), _before_backward)
-_after.defvjp(lambda weights, relay, visible: (weights, (relay, visible)), _after_backward)

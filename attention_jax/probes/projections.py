@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax.nn import Attention
-from attention_jax.probes.sites import find_sites
-from attention_jax.probes.tally import Statistics
+from attention_jax.probes import sites
+from attention_jax.stats.tally import Summary
 
 
 def projection_norms(model: nnx.Module) -> dict[str, dict[str, Array]]:
@@ -14,21 +13,24 @@ def projection_norms(model: nnx.Module) -> dict[str, dict[str, Array]]:
 
     `model` may also be gradients or updates in a model's shape. A projection that a layer lacks is left out.
     """
-    norms: dict[str, dict[str, Array]] = {}
-    for site, layer in find_sites(model).items():
-        norms[site] = {}
-        for name in ("query", "key", "value"):
-            if (projection := getattr(layer, name)) is not None:
-                kernel = projection.kernel[...].astype(jnp.float32)
-                if isinstance(layer, Attention):
-                    kernel = kernel.reshape(*kernel.shape[:-1], -1, layer.head_dim)
-                norms[site][name] = jnp.sqrt(jnp.sum(kernel**2, axis=(*range(kernel.ndim - 2), -1)))
-    return norms
+    layers = sites.find_layers(model)
+    norms = {path: _norms(layer) for path, layer in layers.items()}
+    return sites.by_site(layers, layers, lambda path, index: {name: x[index] for name, x in norms[path].items()})
 
 
-def with_projection_norms(statistics: dict[str, Statistics], model: nnx.Module, what: str) -> dict[str, Statistics]:
+def with_projection_norms(statistics: dict[str, Summary], model: nnx.Module, what: str) -> dict[str, Summary]:
     """Each site's statistics, and its projections' norms as "query_WHAT" and so on."""
     norms = projection_norms(model)
     return {
         site: known | {f"{name}_{what}": x for name, x in norms[site].items()} for site, known in statistics.items()
+    }
+
+
+def _norms(layer: sites.Layer) -> dict[str, Array]:
+    """Each is [sites, heads]."""
+    kernels = {name: layer.kernel(name) for name in ("query", "key", "value")}
+    return {
+        name: jnp.sqrt(jnp.sum(kernel.astype(jnp.float32) ** 2, axis=(1, 3)))
+        for name, kernel in kernels.items()
+        if kernel is not None
     }

@@ -2,54 +2,88 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from attention_jax.nn import Attention
-from attention_jax.nn.flax_adapter import FlaxAttentionFn, visible_under
+from attention_jax.nn.flax_adapter import FlaxAttentionFn
 from attention_jax.nn.request import AttentionFn, Edited, Request, attend_as_requested
+from attention_jax.probes.names import SiteName, in_layer_order
 
 Model = TypeVar("Model", bound=nnx.Module)
-# (site, query, key, value, request) -> output
-SiteFn = Callable[[str, Array, Array, Array, Request], Array]
+# (the layer's path, which of its stacked copies is running, query, key, value, request) -> output
+SiteFn = Callable[[str, Array | int, Array, Array, Array, Request], Array]
+# The smallest normal float16. It survives any cast of the parameters, and adds nothing to a penalty on them.
+_MARK = 2.0**-14
+
+
+class Layer(NamedTuple):
+    """An attention module. If its parameters are stacked, as for `nnx.scan`, it is one site for each copy."""
+
+    module: Any
+    stack_axes: tuple[int, ...]
+    stack_shape: tuple[int, ...]
+    sites: list[str]
+
+    def kernel(self, name: str) -> Array | None:
+        """The projection "query", "key" or "value" as [sites, inputs, heads, head size], if there is one."""
+        if (projection := getattr(self.module, name)) is None:
+            return None
+        kernel = jnp.moveaxis(projection.kernel[...], self.stack_axes, range(len(self.stack_axes)))
+        if isinstance(self.module, Attention):
+            kernel = kernel.reshape(*kernel.shape[:-1], -1, self.module.head_dim)
+        return kernel.reshape(len(self.sites), *kernel.shape[-3:])
+
+    def zeros_by_head(self, width: int) -> Array:
+        """float32 [sites, heads, width]. On a mesh, the heads lie where those of W_Q do."""
+        kernel = self.kernel("query")
+        heads = jnp.zeros(self.module.num_heads) if kernel is None else jnp.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)))
+        return jnp.zeros((len(self.sites), 1, width), jnp.float32) + heads.astype(jnp.float32)[None, :, None]
 
 
 def find_sites(model: nnx.Module) -> dict[str, Any]:
+    """Each attention module by its path, in layer order."""
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a flax.nnx.Module")
-    return {
-        ".".join(map(str, path)) or "attention": module
+    modules = {
+        _name(path): module
         for path, module in nnx.iter_modules(model)
         if isinstance(module, Attention | nnx.MultiHeadAttention)
     }
+    return {path: modules[path] for path in in_layer_order(modules)}
 
 
-def in_layer_order(sites: Iterable[str]) -> list[str]:
-    # Sorting by length first puts block 10 after block 9.
-    return sorted(sites, key=lambda site: (len(site), site))
+def find_layers(model: nnx.Module) -> dict[str, Layer]:
+    layers = {}
+    for path, module in find_sites(model).items():
+        axes = _stack_axes(module)
+        shape = tuple(module.query.kernel.shape[axis] for axis in axes)
+        layers[path] = Layer(module, axes, shape, _stacked_names(model, path, shape) if axes else [path])
+    return layers
 
 
-def site_kind(site: str) -> str:
-    """Which of "encoder", "decoder" and "cross" a site of one of our models is."""
-    return "cross" if site.endswith("cross_attention") else site.split(".")[0]
+def by_site(layers: Mapping[str, Layer], paths: Any, result: Callable[[str, int], Any]) -> dict[str, Any]:
+    """{site: result(path, index in the stack)} for the layers at these paths, in layer order."""
+    results = {site: result(path, index) for path in paths for index, site in enumerate(layers[path].sites)}
+    return {SiteName(site): results[site] for site in in_layer_order(results)}
 
 
 def rewire(model: Model, site_fn: SiteFn) -> Model:
     """A copy of the model in which every attention layer calls `site_fn`."""
     copy = nnx.clone(model)
-    for site, layer in find_sites(copy).items():
-        attention_fn = functools.partial(site_fn, site)
-        if isinstance(layer.attention_fn, FlaxAttentionFn):
-            layer.attention_fn = dataclasses.replace(layer.attention_fn, attention_fn=attention_fn)
-        elif layer.attention_fn is nnx.dot_product_attention:
-            layer.attention_fn = functools.partial(_like_stock, FlaxAttentionFn(attention_fn=attention_fn))
-        else:
-            layer.attention_fn = _beneath_edits(site, layer.attention_fn, attention_fn)
+    for path, layer in find_layers(copy).items():
+        connect = functools.partial(_connect, site_fn, path, layer.module.attention_fn)
+        # This also refuses a layer that cannot be probed, whether or not it runs.
+        layer.module.attention_fn = connect(0)
+        if layer.stack_axes:
+            layer.module.attention_fn = nnx.data(_StackedAttentionFn(path, layer.stack_shape, connect))
     return copy
 
 
@@ -62,17 +96,6 @@ def with_edits(model: Model, edits: Mapping[str, Callable[[Request], Request]]) 
     return copy
 
 
-def _beneath_edits(site: str, old: Any, new: AttentionFn) -> AttentionFn:
-    if isinstance(old, Edited):
-        return Edited(old.edit, _beneath_edits(site, old.then, new))
-    if old is not attend_as_requested:
-        raise ValueError(
-            f"{site} has an attention_fn of its own or of another probe, so a probe cannot tell what it computes; "
-            "give a stock layer nn.flax_attention_fn"
-        )
-    return new
-
-
 def require_reached(reached: object) -> None:
     if not reached:
         raise ValueError(
@@ -81,17 +104,63 @@ def require_reached(reached: object) -> None:
         )
 
 
-def _like_stock(ours: FlaxAttentionFn, query: Array, key: Array, value: Array, **options: Any) -> Array:
-    """Flax averages all values for a query that sees nothing. A probe must not change that to our zeros."""
-    output = ours(query, key, value, **options)
-    mask = visible_under(options.get("mask"), query.ndim)
-    if mask is None:
-        return output
-    if options.get("is_causal"):
-        mask = mask & jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)[(None,) * (query.ndim - 2)]
-    sees = jnp.swapaxes(jnp.any(mask, axis=-1), -1, -2)[..., None]
-    return jax.lax.cond(
-        jnp.all(sees),
-        lambda: output,
-        lambda: jnp.where(sees, output, nnx.dot_product_attention(query, key, value, **options)).astype(output.dtype),
-    )
+class _StackedAttentionFn(nnx.Module):
+    """Knows which copy of a stacked layer is running: its one-hot marks are sliced along with the parameters."""
+
+    def __init__(self, path: str, stack_shape: tuple[int, ...], connect: Callable[[Array], Callable[..., Array]]):
+        self.path, self.connect = path, connect
+        marks = _MARK * np.eye(math.prod(stack_shape), dtype=np.float32)
+        self.marks = nnx.Param(jnp.asarray(marks.reshape(*stack_shape, -1)))
+
+    def __call__(self, *args: Any, **options: Any) -> Array:
+        if self.marks.ndim != 1:
+            raise ValueError(
+                f"{self.path} is a stack of layers, and a probe cannot tell which of them is running; "
+                "slice every nnx.Param in the stack, as nnx.scan does"
+            )
+        return self.connect(jnp.argmax(self.marks[...]))(*args, **options)
+
+
+def _connect(site_fn: SiteFn, path: str, old: Any, index: Array | int) -> Callable[..., Array]:
+    """The `attention_fn` that does what `old` did, through `site_fn`."""
+    new: AttentionFn = functools.partial(site_fn, path, index)
+    if isinstance(old, FlaxAttentionFn):
+        return dataclasses.replace(old, attention_fn=new)
+    if old is nnx.dot_product_attention:
+        return FlaxAttentionFn(attention_fn=new, is_stock=True)
+    if isinstance(old, Edited):
+        return Edited(old.edit, _connect(site_fn, path, old.then, index))
+    if old is not attend_as_requested:
+        raise ValueError(
+            f"{path} has an attention_fn of its own or of another probe, so a probe cannot tell what it computes; "
+            "give a stock layer nn.flax_attention_fn"
+        )
+    return new
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path)) or "attention"
+
+
+def _stack_axes(module: Any) -> tuple[int, ...]:
+    """The axes that W_Q has beyond its own. They lead, or there is one, and it follows the inputs."""
+    if module.query is None:
+        return ()
+    shape = module.query.kernel.shape
+    own_axes, inputs = (2, module.width) if isinstance(module, Attention) else (3, module.in_features)
+    if len(shape) == own_axes + 1 and shape[0] == inputs != shape[1]:
+        return (1,)
+    return tuple(range(len(shape) - own_axes))
+
+
+def _stacked_names(model: nnx.Module, path: str, shape: tuple[int, ...]) -> list[str]:
+    """The index follows the outermost module that is stacked as a whole, as it would in an `nnx.List`."""
+    holders = [
+        _name(holder_path)
+        for holder_path, holder in nnx.iter_modules(model)
+        if holder_path
+        and f"{path}.".startswith(f"{_name(holder_path)}.")
+        and all(shape[0] in x.shape[:2] for x in jax.tree.leaves(nnx.state(holder, nnx.Param)))
+    ]
+    stack = min(holders, key=len, default=path)
+    return [f"{stack}.{_name(index)}{path.removeprefix(stack)}" for index in np.ndindex(shape)]

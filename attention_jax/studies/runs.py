@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from attention_jax.probes.sites import in_layer_order, site_kind
-from attention_jax.probes.tally import histogram_edges
+from attention_jax.probes.names import in_layer_order, site_kind
+from attention_jax.stats.reducers import histogram_edges
 from attention_jax.training import read_metrics
 from attention_jax.training.workdir import Workdir
 

@@ -10,6 +10,7 @@ from jax import Array
 from attention_jax import gradient_flow, jacobian, normalizers, scorers, stats
 from attention_jax.composition import attend_single_head
 from attention_jax.errors import InputError
+from attention_jax.stats.rows import SATURATED_ABOVE
 from attention_jax.studies.claims import judge_claims
 from attention_jax.training.provenance import FORMAT_VERSION, versions
 
@@ -76,7 +77,7 @@ def _summarize(measured: dict[str, np.ndarray]) -> dict[str, list]:
     rows = {name: x.reshape(len(_ARMS), -1) for name, x in measured.items()}
     means = ("logit_std", "kernel_gradient", "concentration", "starved", "wide_entropy")
     summary = {name: rows[name].mean(axis=1) for name in means} | {
-        "saturated": (rows["max_weight"] > stats.SATURATED_ABOVE).mean(axis=1),
+        "saturated": (rows["max_weight"] > SATURATED_ABOVE).mean(axis=1),
         "mean_effective_keys": rows["effective_keys"].mean(axis=1),
         "query_gradient_quantiles": np.quantile(rows["query_gradient"], (0.1, 0.25, 0.5, 0.75, 0.9), axis=1).T,
     }

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from attention_jax.conventions import widen
 from attention_jax.data.batches import Batch
 from attention_jax.data.tokenizer import SubwordTokenizer
-from attention_jax.fused.row_sums import Exponentials
 from attention_jax.models import SequenceModel
+from attention_jax.numerics import Exponentials
 from attention_jax.products import matmul
 
 
@@ -18,33 +19,44 @@ def summed_loss(
     features = model.features(batch.source, batch.target.shift_right(SubwordTokenizer.start_id), rng=rng)
     features, table = features.reshape(-1, features.shape[-1]), model.output_table()
     labels, weights = batch.target.ids.reshape(-1), batch.target.is_real.reshape(-1)
-    normalizers = _log_partition(features, table)
-    features, table = features.astype(normalizers.dtype), table.astype(normalizers.dtype)
-    # The label's logit and the mean logit need no pass over the [tokens, vocabulary] matrix.
-    likelihood = normalizers - jnp.sum(features * table[labels], axis=-1)
+    likelihood, log_partition = _cross_entropy(features, table, labels)
     smoothed = likelihood
     if smoothing:
-        smoothed = (1 - smoothing) * likelihood + smoothing * (normalizers - features @ jnp.mean(table, axis=0))
+        # The mean logit needs no pass over the [tokens, vocabulary] matrix.
+        mean_logit = jnp.sum(widen(features) * jnp.mean(widen(table), axis=0, keepdims=True), axis=-1)
+        smoothed = (1 - smoothing) * likelihood + smoothing * (log_partition - mean_logit)
     return jnp.sum(jnp.where(weights, smoothed, 0)), jnp.sum(jnp.where(weights, likelihood, 0))
 
 
 @jax.custom_vjp
-def _log_partition(features: Array, table: Array) -> Array:
-    """logsumexp(features · tableᵀ). Its own backward rule halves the cost of the table's gradient on a CPU."""
-    return _forward(features, table)[0]
+def _cross_entropy(features: Array, table: Array, labels: Array) -> tuple[Array, Array]:
+    """For logits = features · tableᵀ: each label's negative log-likelihood, and logsumexp(logits).
+
+    The label's logit and its gradient go through the same products as the other logits'. Computed apart they would be
+    rounded differently, and a confident model's loss could go negative. The backward rule halves the cost of the
+    table's gradient on a CPU.
+    """
+    return _forward(features, table, labels)[0]
 
 
-def _forward(features: Array, table: Array) -> tuple[Array, tuple[Array, ...]]:
-    row = Exponentials.of(matmul(features, table.T, jnp.float32))
-    return row.top + jnp.log(row.total), (features, table, row.values.astype(table.dtype), row.total)
+def _forward(features: Array, table: Array, labels: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    logits = matmul(features, table.T, jnp.float32)
+    row = Exponentials.of(logits)
+    label_logits = jnp.take_along_axis(logits, labels[:, None], axis=-1)[:, 0]
+    log_total = jnp.log(row.total)
+    losses = row.top - label_logits + log_total, row.top + log_total
+    return losses, (features, table, labels, row.values, row.total)
 
 
-def _backward(residuals: tuple[Array, ...], cotangent: Array) -> tuple[Array, Array]:
-    features, table, exponentials, total = residuals
-    factors = (cotangent / total)[:, None].astype(table.dtype)
+def _backward(residuals: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, Array, None]:
+    features, table, labels, exponentials, total = residuals
+    at_likelihood, at_partition = cotangents
+    is_label = labels[:, None] == jnp.arange(len(table))[None]
+    at_logits = exponentials * ((at_likelihood + at_partition) / total)[:, None] - is_label * at_likelihood[:, None]
+    at_logits = at_logits.astype(table.dtype)
     # XLA's fast CPU kernels do not take a transposed left operand; the barriers keep the transposes outside.
     barrier = jax.lax.optimization_barrier
-    return factors * (exponentials @ table), barrier(barrier((factors * features).T) @ exponentials).T
+    return at_logits @ table, barrier(barrier(features.T) @ at_logits).T, None
 
 
-_log_partition.defvjp(_forward, _backward)
+_cross_entropy.defvjp(_forward, _backward)

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import attention_with_stats, dot_product_attention
-from attention_jax.fused import dispatch
 from tests import oracle
 
 RNG = np.random.default_rng(0)
@@ -39,11 +38,8 @@ INPUTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    """Several tiles, and several blocks that divide neither length."""
-    monkeypatch.setattr(dispatch, "_limits", lambda: {"most_dense_logits": 0, "side": 16, "elements": 512})
-    monkeypatch.setattr(dispatch, "_SHORT", 0)
+# Blocks of 16 divide neither length.
+pytestmark = pytest.mark.usefixtures("small_blocks")
 
 
 def split(case):
@@ -64,32 +60,35 @@ def oracle_along(numbers, directions, options):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
-def test_values_gradients_and_statistics(implementation, case):
+def test_values_gradients_and_statistics(implementation, case, products):
     numbers, directions, options = split(case)
+    close = functools.partial(assert_allclose, atol=max(1e-5, 16 * products))
 
     def loss(numbers):
         output, rows = attention_with_stats(**numbers, **options, implementation=implementation)
         return jnp.sin(output).sum(), (output, rows)
 
     gradients, (output, rows) = jax.jit(jax.grad(loss, has_aux=True))(numbers)
-    assert_allclose(output, oracle.attention(**numbers, **options), atol=1e-5)
+    close(output, oracle.attention(**numbers, **options))
     for name, direction in directions.items():
         expected = oracle.slope(oracle_along(numbers, {name: direction}, options))
-        assert np.sum(gradients[name] * direction) == pytest.approx(expected, rel=1e-3, abs=1e-3), name
+        # Rounding errors add up as a random walk does.
+        tolerance = max(1e-3, 16 * products * max(1, float(np.linalg.norm(gradients[name] * direction))))
+        assert np.sum(gradients[name] * direction) == pytest.approx(expected, rel=1e-3, abs=tolerance), name
 
     scoring = {name: x for name, x in (numbers | options).items() if name != "value"}
     weights, sinks = oracle.softmax_weights(**scoring), scoring.pop("sink_logits", np.full(4, -np.inf))
     logits = oracle.masked_logits(**scoring)
     logsumexp = np.logaddexp(np.logaddexp.reduce(logits, axis=-1), sinks[:, None])
-    assert_allclose(rows.entropy, oracle.entropy(weights), atol=1e-5)
-    assert_allclose(rows.max_weight, weights.max(-1), atol=1e-5)
-    assert_allclose(rows.max_logit, logits.max(-1), atol=1e-5)
-    assert_allclose(rows.logsumexp, np.where(weights.any(-1), logsumexp, -np.inf), atol=1e-5)
-    assert_allclose(rows.jacobian_norm, oracle.jacobian_norm(weights), atol=1e-5)
+    close(rows.entropy, oracle.entropy(weights))
+    close(rows.max_weight, weights.max(-1))
+    close(rows.max_logit, logits.max(-1))
+    close(rows.logsumexp, np.where(weights.any(-1), logsumexp, -np.inf))
+    close(rows.jacobian_norm, oracle.jacobian_norm(weights))
 
 
 @pytest.mark.parametrize("case", ["full", "queries before all keys", "lengths"])
-def test_the_dense_back_ends_shortcut_without_statistics(case):
+def test_the_dense_back_ends_shortcut_without_statistics(case, products):
     numbers, directions, options = split(case)
 
     def loss(t):
@@ -97,7 +96,8 @@ def test_the_dense_back_ends_shortcut_without_statistics(case):
         return jnp.sin(dot_product_attention(**moved, **options, implementation="dense")).sum()
 
     expected = oracle_along(numbers, directions, options)
-    assert jax.jit(jax.value_and_grad(loss))(0.0) == pytest.approx((expected(0), oracle.slope(expected)), abs=1e-3)
+    result = jax.jit(jax.value_and_grad(loss))(0.0)
+    assert result == pytest.approx((expected(0), oracle.slope(expected)), abs=max(1e-3, 64 * products))
 
 
 @pytest.mark.parametrize("implementation", [None, "dense", "blockwise_jvp"])
@@ -115,7 +115,7 @@ def test_hessian_vector_products_and_jvp(implementation, float64):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("implementation", ["dense", "blockwise", "cudnn"])
+@pytest.mark.parametrize("implementation", ["dense", "blockwise", "blockwise_jvp", "cudnn"])
 def test_half_precision(implementation, dtype):
     if implementation == "cudnn" and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
@@ -135,7 +135,7 @@ def test_half_precision(implementation, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
-def test_statistics_stay_accurate_in_saturation(implementation):
+def test_statistics_stay_accurate_in_saturation(implementation, products):
     """Logits (g, 0, -1), in three different blocks."""
     gaps, bias = np.array([10, 20, 60]), np.full((1, 3, 400), -np.inf)
     bias[0, :, 3], bias[0, :, 200], bias[0, :, 399] = 0, gaps, -1
@@ -157,3 +157,16 @@ def test_a_sweep_over_scales_is_a_vmap():
     scales = np.array([0.1, 1.0])
     swept = jax.jit(jax.vmap(lambda scale: dot_product_attention(**INPUTS, scale=scale)))(scales)
     assert_allclose(swept, [oracle.attention(**INPUTS, scale=scale) for scale in scales], atol=1e-5)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("implementation", ["dense", "blockwise"])
+def test_a_row_that_is_not_finite_has_nan_statistics_and_no_other_does(implementation, poison):
+    """In the first, a middle and the last block; and one logit that the causal limit hides."""
+    bias = np.zeros((1, QUERIES, KEYS))
+    bias[0, 5, 0] = bias[0, 20, 17] = bias[0, 36, 44] = bias[0, 2, 40] = poison
+    run = jax.jit(functools.partial(attention_with_stats, **INPUTS, **CASES["causal"], implementation=implementation))
+    (_, rows), (_, clean) = run(bias=bias), run(bias=np.zeros_like(bias))
+    is_poisoned = np.isin(np.arange(QUERIES), [5, 20, 36])
+    for name, statistic in rows._asdict().items():
+        assert_allclose(statistic, np.where(is_poisoned, np.nan, getattr(clean, name)), rtol=1e-6, err_msg=name)

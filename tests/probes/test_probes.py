@@ -65,9 +65,11 @@ def test_statistics_match_explicit_perturbations(name):
     logits, weights, at_logits, at_weights, jacobians = (np.asarray(x, float) for x in arrays)
     entropy, largest = by_head(oracle.entropy(weights)), by_head(weights.max(-1))
     late, early = (by_head(np.linalg.norm(x, axis=-1)) for x in (at_logits, centered(at_weights)))
+    transmission = by_head(np.broadcast_to(np.arange(1, 13), (6, 2, 12))) * late / early
     squares = np.sort(late**2)[:, ::-1]
     expected = {
-        "rows": [COUNTED.sum()] * 2,
+        **{name: [COUNTED.sum()] * 2 for name in ("rows", "finite_rows", "gradient_rows")},
+        **{name: [0, 0] for name in ("nonfinite", "nonfinite_gradient")},
         "logit_std": np.sqrt(by_head((centered(logits) ** 2).sum(-1)).sum(-1) / (COUNTED * np.arange(12)).sum()),
         "max_logit": by_head(np.where(CAUSAL, logits, -np.inf).max(-1)).max(-1),
         "entropy": entropy.mean(-1),
@@ -77,7 +79,7 @@ def test_statistics_match_explicit_perturbations(name):
         "jacobian_norm": by_head(np.linalg.norm(jacobians, axis=(1, 2)).reshape(6, 2, 12)).mean(-1),
         "weight_gradient": np.sqrt((early**2).mean(-1)),
         "logit_gradient": np.sqrt((late**2).mean(-1)),
-        "starved": (late < 1e-3 * early).mean(-1),
+        "starved": (transmission < 0.01).mean(-1),
         "key_gradient": np.linalg.norm(plain[1].key.kernel[...].reshape(16, 2, 8), axis=(0, 2)),
     }
     measured = sites["attention"]
@@ -86,10 +88,10 @@ def test_statistics_match_explicit_perturbations(name):
         assert_allclose(measured[statistic], wanted, rtol=1e-3, err_msg=statistic)
     top_share = squares @ np.clip(0.1 * squares.shape[1] - np.arange(squares.shape[1]), 0, 1) / squares.sum(-1)
     assert_allclose(measured["concentration"], top_share, atol=0.01)
-    for stage, norms in (("weight", early), ("logit", late)):
+    for stage, norms in (("weight_gradient", early), ("logit_gradient", late), ("transmission", transmission)):
         # Binned quantiles lie within a bin's width of the rows on either side.
         low, high = (np.quantile(norms, np.array([0.5, 0.75, 0.9]) + shift, axis=1).T for shift in (-0.02, 0.02))
-        quantiles = measured[f"{stage}_gradient_quantiles"][:, 2:]
+        quantiles = measured[f"{stage}_quantiles"][:, 2:]
         assert ((low / 1.16 <= quantiles) & (quantiles <= high * 1.16)).all()
     for statistic, observed in jax.jit(probes.observe(loss))(layer)[1]["attention"].items():
         assert_allclose(observed, expected[statistic], rtol=1e-3, err_msg=statistic)

@@ -1,10 +1,14 @@
+import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
+from scipy import special
 
 from attention_jax import models, probes
 from attention_jax.data.batches import Batch
@@ -36,12 +40,50 @@ def update(before, after, _):
     return np.concatenate([np.ravel(b - a) for a, b in zip(*map(jax.tree.leaves, (before, after)), strict=True)])
 
 
-def test_the_loss_is_optaxs_cross_entropy():
-    model = take_step()[0]
-    logits = jax.jit(lambda model: model(BATCH.source, BATCH.target.shift_right(0)))(model)
+def optax_losses(model):
+    logits = model(BATCH.source, BATCH.target.shift_right(0))
     labels = (optax.smooth_labels(jax.nn.one_hot(BATCH.target.ids, 20), share) for share in (0.1, 0))
-    expected = [optax.softmax_cross_entropy(logits, x)[BATCH.target.is_real].sum() for x in labels]
-    assert_allclose(jax.jit(functools.partial(summed_loss, smoothing=0.1))(model, BATCH), expected, rtol=1e-5)
+    return tuple(optax.softmax_cross_entropy(logits, x).sum(where=BATCH.target.is_real) for x in labels)
+
+
+def test_the_loss_and_its_gradient_are_those_of_optaxs_cross_entropy(products):
+    model = models.build(load_config("transformer_tiny").model, vocab_size=20)
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(loss, has_aux=True))(model)
+        for loss in (functools.partial(summed_loss, batch=BATCH, smoothing=0.1), optax_losses)
+    )
+    assert_allclose(ours[0], theirs[0], rtol=max(1e-5, products))
+    ours, theirs = (ravel_pytree(result[1])[0] for result in (ours, theirs))
+    assert np.linalg.norm(ours - theirs) < max(1e-5, 4 * products) * np.linalg.norm(theirs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class OutputLayer:
+    """Stands in for a model whose last features are given."""
+
+    given: jax.Array
+    table: jax.Array
+
+    def features(self, *_, rng):
+        return self.given
+
+    def output_table(self):
+        return self.table
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_confident_models_loss_and_gradient_are_not_rounding_error(dtype, products):
+    table = np.random.default_rng(1).normal(size=(20, 64)).astype(dtype)
+    layer = OutputLayer((0.22 * table[BATCH.target.ids]).astype(dtype), table)
+    loss, gradient = jax.jit(jax.value_and_grad(lambda layer: summed_loss(layer, BATCH)[1]))(layer)
+    weights = special.softmax(layer.given.astype(float) @ table.astype(float).T, axis=-1)
+    is_label, is_real = np.eye(20, dtype=bool)[BATCH.target.ids], BATCH.target.is_real
+    expected = -np.log(weights[is_label & is_real[..., None]]).sum()
+    assert expected < 0.01 * is_real.sum()
+    assert loss == pytest.approx(expected, rel=0.05)
+    norms = (np.linalg.norm(np.asarray(x, float), axis=-1) for x in (gradient.given, (weights - is_label) @ table))
+    assert np.median(np.divide(*norms)[is_real]) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax.jacobian import norm_from_sums
-from attention_jax.numerics import divide_or_zero, lowest_for_empty, minus_top, ratio_to
-from attention_jax.stats import RowStats
+from attention_jax.numerics import Exponentials, divide_or_zero, lowest_for_empty, ratio_to, safe_sqrt
 
 _MAGNIFIER = 2.0**50
+_GRADIENT_MAGNIFIER = 2.0**40
+
+
+class RowStats(NamedTuple):
+    """Statistics of each row of attention, each [*B,N,T]. `logsumexp` includes a sink's logit.
+
+    All are NaN for a row with NaN or +inf in a visible logit.
+    """
+
+    entropy: Array
+    max_weight: Array
+    max_logit: Array
+    logsumexp: Array
+    jacobian_norm: Array
 
 
 class Moments(NamedTuple):
@@ -35,25 +48,11 @@ class Moments(NamedTuple):
         return Moments(self.count + other.count, self.mean + step * share, squares)
 
 
-class Exponentials(NamedTuple):
-    """The start of a softmax over logits z [..., S]: the top logit, exp(z - top) and its sum."""
-
-    top: Array
-    values: Array
-    total: Array
-
-    @classmethod
-    def of(cls, logits: Array) -> "Exponentials":
-        top = jnp.max(jax.lax.stop_gradient(logits), axis=-1, initial=-jnp.inf)
-        values = jnp.exp(minus_top(logits, lowest_for_empty(top)[..., None]))
-        return cls(top, values, jnp.sum(values, axis=-1))
-
-
 class RowSums(NamedTuple):
     """A row as its top logit and sums over the other keys, of e = exp(z - top).
 
     The top key stays out of the sums, where it would swamp the rest. The powers are of shares of `rest`, so that
-    they cannot underflow however saturated the row is.
+    they cannot underflow however saturated the row is. A `rest` of NaN marks a row that is not finite.
     """
 
     top: Array
@@ -81,7 +80,8 @@ class RowSums(NamedTuple):
         )
         top = lowest_for_empty(row.top)[..., None]
         surprise = 0 - jnp.sum(summed * (jnp.maximum(logits, top - 1000) - top), axis=-1) / _MAGNIFIER
-        rest = magnified / _MAGNIFIER
+        # A compiled maximum may skip a NaN, but the total cannot.
+        rest = jnp.where((row.top < jnp.inf) & ~jnp.isnan(row.total), magnified / _MAGNIFIER, jnp.nan)
         # Past underflow, the runner-up is taken to be all of the rest.
         return cls(row.top, rest, jnp.where(inverse > 0, squares, 1), divide_or_zero(cubes, rest), surprise)
 
@@ -114,7 +114,38 @@ class RowSums(NamedTuple):
         logsumexp = jnp.where(
             self.top == -jnp.inf, -jnp.inf, level + jnp.log1p(others + jnp.minimum(top_mass, sink_mass))
         )
-        return RowStats(entropy, max_weight, self.top, logsumexp, norm)
+        stats = RowStats(entropy, max_weight, self.top, logsumexp, norm)
+        return RowStats(*(jnp.where(jnp.isnan(self.rest) | jnp.isnan(sink), jnp.nan, x) for x in stats))
+
+
+class GradientSums(NamedTuple):
+    """Sums over a row's visible keys that give the norms of its gradients. They add up across blocks.
+
+    They are in the row's own `unit`, so that their squares stay within float32 at any scale of the loss.
+    """
+
+    weights: Array  # Σ of the gradient at the weights, less any constant near its mean.
+    weight_squares: Array
+    logit_squares: Array  # Magnified, since a starved row's is tiny.
+
+    @staticmethod
+    def unit(at_output: Array, output: Array) -> Array:
+        """About the size of the gradient at one weight. [..., Hv] -> [...]."""
+        return jnp.max(jnp.abs(at_output), axis=-1, initial=0) * jnp.max(jnp.abs(output), axis=-1, initial=1)
+
+    @classmethod
+    def of(cls, at_weights: Array, at_logits: Array, logits: Array, unit: Array) -> "GradientSums":
+        """Arrays are [..., S], and `unit` is [..., 1]. `logits` has -inf at hidden keys."""
+        inverse = divide_or_zero(jnp.ones_like(unit), unit)
+        at_weights = jnp.where(logits != -jnp.inf, at_weights * inverse, 0)
+        at_logits = at_logits * inverse * _GRADIENT_MAGNIFIER
+        return cls(*(jnp.sum(x, axis=-1) for x in (at_weights, at_weights**2, at_logits**2)))
+
+    def norms(self, at_other_logit: Array, keys: Array, unit: Array) -> tuple[Array, Array]:
+        """The centered norm at the weights, and the norm at the logits together with one that was left out."""
+        weights = safe_sqrt(self.weight_squares - divide_or_zero(self.weights**2, keys))
+        logits = safe_sqrt(self.logit_squares) / _GRADIENT_MAGNIFIER
+        return weights * unit, jnp.hypot(logits * unit, at_other_logit)
 
 
 class Detail(enum.IntEnum):

@@ -1,0 +1,93 @@
+"""What code must know of a device mesh, whether its axes are automatic, explicit, or manual under `shard_map`.
+
+Nothing here has an effect on a single device.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from attention_jax.conventions import is_concrete
+
+
+def may_be_sharded(x: Array) -> bool:
+    """Whether the compiler may spread `x` over devices. With automatic axes, that is not known while tracing."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.empty:
+        return jax.device_count() > 1
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def heads_per_device(query: Array) -> int:
+    """How many pairs of an example and a head each device holds, of queries [*B,T,N,H].
+
+    Automatic axes are taken to divide examples and heads as far as they can.
+    """
+    if is_concrete(query):
+        *batch, _, heads, _ = query.sharding.shard_shape(query.shape)
+        return math.prod(batch) * heads
+    sharding = jax.typeof(query).sharding
+    *batch_axes, _, head_axes, _ = explicit_axes(query)
+    pairs = math.prod(query.shape[:-3]) * query.shape[-2]
+    pairs //= math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves([batch_axes, head_axes]))
+    return pairs // math.gcd(pairs, math.prod(sharding.mesh.shape[name] for name in sharding.mesh.auto_axes))
+
+
+def explicit_axes(x: Array) -> tuple[Any, ...]:
+    """For each axis of `x`, the explicit mesh axes that it is sharded over, or None."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def out_sharding(x: Array, *axes: Any) -> NamedSharding | None:
+    """The `out_sharding` that explicit axes need for a gather or a sum over a sharded axis, on the mesh of `x`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return NamedSharding(mesh, PartitionSpec(*axes)) if mesh.explicit_axes else None
+
+
+def sharded_like(x: Array, like: Array) -> Array:
+    """`x` on the explicit axes of `like`."""
+    sharding = out_sharding(x, *explicit_axes(like))
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def with_automatic_axes(function: Callable[..., Any], x: Array, result_axes: Any) -> Callable[..., Any]:
+    """Lets the compiler place the arrays inside `function`. `result_axes` is a prefix tree of `PartitionSpec`s."""
+    mesh = jax.typeof(x).sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), result_axes)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+
+
+def varying_axes(x: Array) -> frozenset[str]:
+    """The axes of a `shard_map` along which `x` differs from device to device."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_like(tree: Any, like: Any) -> Any:
+    """Under `shard_map`, marks the arrays of `tree` as differing between devices wherever one in `like` does.
+
+    A loop's state and a custom gradient must have exactly the type of what they stand for.
+    """
+    wanted = frozenset().union(*map(varying_axes, jax.tree.leaves(like)))
+    if not wanted:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(wanted - varying_axes(x))), to="varying"), tree)
+
+
+def sum_to_match(x: Array, like: Array) -> Array:
+    """Under `shard_map`, sums `x` over the devices along which `like` is the same."""
+    axes = varying_axes(x) - varying_axes(like)
+    return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
+
+
+def zero_like_all(tree: Any) -> Array:
+    """A float32 zero that `vmap` and `shard_map` map wherever they map an array of `tree`. It costs nothing."""
+    traced = [x for x in jax.tree.leaves(tree) if not is_concrete(x)]
+    return jnp.asarray(sum(jnp.sum(x == x) * 0 for x in traced), jnp.float32)

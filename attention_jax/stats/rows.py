@@ -1,0 +1,110 @@
+"""What is known of each row of attention, whether from its logits, its weights or sums gathered block by block."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from attention_jax import jacobian, normalizers
+from attention_jax.conventions import Normalizer
+from attention_jax.normalizers.rows import masked_logits
+from attention_jax.numerics import Exponentials, divide_or_zero, safe_norm
+from attention_jax.stats import spread
+from attention_jax.stats.row_sums import Moments, RowStats, RowSums
+
+SATURATED_ABOVE = 0.99
+STARVED_BELOW = 0.01
+
+
+class Rows(NamedTuple):
+    """What the forward pass knows of each row. Each field is a float array [*B,N,T].
+
+    A row with NaN or +inf in a visible logit has NaN in every field but `keys`.
+    """
+
+    keys: Array  # How many keys the row sees; 0 for a padded query.
+    entropy: Array
+    max_weight: Array
+    max_logit: Array
+    jacobian_norm: Array
+    logit_squares: Array  # The sum of the logits' squares about their mean.
+
+    @classmethod
+    def from_sums(cls, stats: RowStats, moments: Moments) -> "Rows":
+        rows = cls(
+            moments.count, stats.entropy, stats.max_weight, stats.max_logit, stats.jacobian_norm, moments.squares
+        )
+        return rows._with_nan_where(jnp.isnan(stats.max_logit))
+
+    @classmethod
+    def from_logits(cls, logits: Array, mask: Array | None, normalizer: Normalizer) -> "Rows":
+        logits = jax.lax.stop_gradient(logits)
+        masked = masked_logits(logits, mask)
+        moments = Moments.of(masked)
+        if normalizer is normalizers.softmax:
+            return cls.from_sums(RowSums.of(masked, Exponentials.of(masked)).statistics(None), moments)
+        weights = normalizer(logits, mask)
+        rows = cls(
+            keys=moments.count,
+            entropy=spread.entropy(weights),
+            max_weight=jnp.max(weights, axis=-1, initial=-jnp.inf),
+            max_logit=jnp.max(masked, axis=-1, initial=-jnp.inf),
+            jacobian_norm=jacobian.norm(normalizer, logits, mask),
+            logit_squares=moments.squares,
+        )
+        return jax.lax.stop_gradient(rows)._with_nan_where(~jnp.all(masked < jnp.inf, axis=-1))
+
+    @classmethod
+    def from_weights(cls, weights: Array, mask: Array | None) -> "Rows":
+        """The weights do not give the logits, so the fields that need those are 0."""
+        visible = jnp.broadcast_to(True if mask is None else mask, weights.shape)
+        keys = jnp.sum(visible, axis=-1, dtype=weights.dtype) * jnp.any(weights != 0, axis=-1)
+        unknown = jnp.zeros_like(keys)
+        rows = cls(keys, spread.entropy(weights), jnp.max(weights, axis=-1, initial=0), unknown, unknown, unknown)
+        return rows._with_nan_where(~jnp.all(jnp.isfinite(weights), axis=-1))
+
+    def without_padding(self, is_real: Array | None) -> "Rows":
+        """`is_real` is [*B,T]."""
+        return self if is_real is None else self._replace(keys=self.keys * is_real[..., None, :])
+
+    @property
+    def is_finite(self) -> Array:
+        return ~jnp.isnan(self.max_logit)
+
+    @property
+    def is_counted(self) -> Array:
+        """A row with one key has no choice to make: counting it would call every first causal row saturated."""
+        return self.keys >= jnp.where(self.is_finite, 2, 1)
+
+    @property
+    def is_saturated(self) -> Array:
+        return self.max_weight > SATURATED_ABOVE
+
+    def _with_nan_where(self, broken: Array) -> "Rows":
+        return Rows(self.keys, *(jnp.where(broken, jnp.nan, x) for x in self[1:]))
+
+
+class RowGradients(NamedTuple):
+    """The norm of each row's gradient, [*B,N,T]: at the weights, centered over the visible keys, and at the logits."""
+
+    weights: Array
+    logits: Array
+
+    def transmission(self, keys: Any) -> Array:
+        """τ = n · ‖gradient at the logits‖ / ‖centered gradient at the weights‖, for n visible keys.
+
+        It is 1 for a uniform softmax row of any length.
+        """
+        return keys * divide_or_zero(self.logits, self.weights)
+
+    def is_starved(self, keys: Any) -> Array:
+        """A row that no gradient reaches is not starved."""
+        return (self.weights > 0) & (self.transmission(keys) < STARVED_BELOW)
+
+
+def centered_norm(x: Array, visible: Array) -> Array:
+    """The norm of each row about its mean, over the visible keys. [..., S] -> [...]."""
+    x = jnp.where(visible, x, 0)
+    mean = divide_or_zero(jnp.sum(x, axis=-1, keepdims=True), jnp.sum(visible, -1, keepdims=True, dtype=x.dtype))
+    return safe_norm(jnp.where(visible, x - mean, 0))

@@ -1,0 +1,150 @@
+"""Every statistic by head, as one line of a table. To add a statistic, add a line.
+
+A *tally* is an array [heads, width] of sums over rows. Adding two tallies pools their rows, across the steps of a
+scan, a `vmap` or devices. A *summary* is what a tally says: {statistic: [heads, ...]}.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from attention_jax.conventions import check_mask, widen
+from attention_jax.numerics import divide_or_zero
+from attention_jax.stats.reducers import (
+    CONCENTRATION,
+    HISTOGRAM,
+    LARGEST,
+    MEAN,
+    QUANTILES,
+    ROOT_OF_MEAN,
+    Reducer,
+    sum_by_head,
+)
+from attention_jax.stats.rows import RowGradients, Rows
+
+Summary = dict[str, Array]
+
+
+class Statistic(NamedTuple):
+    """`value` and `weight` take the `Rows`, and in `BACKWARD` their `RowGradients` too, and give a number per row."""
+
+    reducer: Reducer
+    value: Callable[..., Array]
+    weight: Callable[..., Any] = lambda *_: 1
+
+
+FORWARD = {
+    # The pooled variance: each row's own, weighted by its degrees of freedom.
+    "logit_std": Statistic(
+        ROOT_OF_MEAN, lambda row: divide_or_zero(row.logit_squares, row.keys - 1), weight=lambda row: row.keys - 1
+    ),
+    "max_logit": Statistic(LARGEST, lambda row: row.max_logit),
+    "entropy": Statistic(MEAN, lambda row: row.entropy),
+    "effective_keys": Statistic(MEAN, lambda row: jnp.exp(row.entropy)),
+    "max_weight": Statistic(MEAN, lambda row: row.max_weight),
+    "saturated": Statistic(MEAN, lambda row: row.is_saturated),
+    "jacobian_norm": Statistic(MEAN, lambda row: row.jacobian_norm),
+}
+BACKWARD = {
+    "weight_gradient": Statistic(ROOT_OF_MEAN, lambda row, gradient: gradient.weights**2),
+    "weight_gradient_quantiles": Statistic(QUANTILES, lambda row, gradient: gradient.weights),
+    "logit_gradient": Statistic(ROOT_OF_MEAN, lambda row, gradient: gradient.logits**2),
+    "logit_gradient_quantiles": Statistic(QUANTILES, lambda row, gradient: gradient.logits),
+    "logit_gradient_histogram": Statistic(HISTOGRAM, lambda row, gradient: gradient.logits),
+    "concentration": Statistic(CONCENTRATION, lambda row, gradient: gradient.logits),
+    "transmission_quantiles": Statistic(QUANTILES, lambda row, gradient: gradient.transmission(row.keys)),
+    "starved": Statistic(MEAN, lambda row, gradient: gradient.is_starved(row.keys)),
+}
+# Each table's sums follow two counts: of the rows that it is about, and of the finite ones among them, which it uses.
+_COUNTS = 2
+
+
+class HeadStats(NamedTuple):
+    """Means over each head's rows, each [N]. `saturated` is the share of rows whose largest weight exceeds 0.99."""
+
+    entropy: Array
+    effective_keys: Array
+    max_weight: Array
+    saturated: Array
+    rows: Array
+
+
+def per_head(weights: ArrayLike, mask: ArrayLike | None = None) -> HeadStats:
+    """Summarizes weights [*B,N,T,S] by head.
+
+    Empty rows are left out, and so are rows that `mask` gives fewer than two keys, which have no choice to make. So
+    are rows that are not finite; a head that has only those gets NaN. `rows` counts the rows that were used.
+    """
+    weights = widen(weights)
+    if weights.ndim < 3:
+        raise ValueError(f"weights has shape {weights.shape} but needs [*batch, heads, queries, keys]")
+    return _per_head(weights, check_mask(mask, weights.shape))
+
+
+@jax.jit
+def _per_head(weights: Array, mask: Array | None) -> HeadStats:
+    rows = Rows.from_weights(weights, mask)
+    table = {name: FORWARD[name] for name in HeadStats._fields if name != "rows"}
+    sums = _gather(table, rows.is_counted, rows.is_finite, rows)
+    return HeadStats(**_finish(table, sums), rows=sums[:, 1])
+
+
+def width(*, gradients: bool) -> int:
+    """The size of a tally's last axis."""
+    return _width(FORWARD) + gradients * _width(BACKWARD)
+
+
+@jax.jit
+def of(rows: Rows, gradients: RowGradients | None = None) -> Array:
+    """The tally of these rows. A row that no gradient reaches, such as a masked label's, has no gradient statistics."""
+    forward = _gather(FORWARD, rows.is_counted, rows.is_finite, rows)
+    if gradients is None:
+        return forward
+    is_reached = rows.is_counted & (gradients.weights != 0)
+    is_finite = rows.is_finite & jnp.isfinite(gradients.weights) & jnp.isfinite(gradients.logits)
+    return jnp.concatenate([forward, _gather(BACKWARD, is_reached, is_finite, rows, gradients)], axis=-1)
+
+
+@jax.jit
+def summarize(tally: Array) -> Summary:
+    """A head with no rows gets 0, and a `max_logit` of -inf. One that has rows but no finite row gets NaN."""
+    forward, backward = jnp.split(tally, [_width(FORWARD)], axis=-1)
+    summary = {"rows": forward[:, 0], "finite_rows": forward[:, 1], "nonfinite": _share_left_out(forward)}
+    summary |= _finish(FORWARD, forward)
+    if backward.shape[-1]:
+        summary |= {"gradient_rows": backward[:, 1], "nonfinite_gradient": _share_left_out(backward)}
+        summary |= _finish(BACKWARD, backward)
+    return summary
+
+
+def _width(table: Mapping[str, Statistic]) -> int:
+    return _COUNTS + sum(statistic.reducer.width for statistic in table.values())
+
+
+def _gather(table: Mapping[str, Statistic], is_chosen: Array, is_finite: Array, *measured: Any) -> Array:
+    dtype = measured[0].keys.dtype
+    is_used = is_chosen & is_finite
+    sums = [sum_by_head(flags.astype(dtype))[:, None] for flags in (is_chosen, is_used)]
+    for statistic in table.values():
+        weights = jnp.where(is_used, statistic.weight(*measured), 0).astype(dtype)
+        sums.append(statistic.reducer.gather(statistic.value(*measured).astype(dtype), weights))
+    return jnp.concatenate(sums, axis=-1)
+
+
+def _finish(table: Mapping[str, Statistic], sums: Array) -> Summary:
+    none_finite = (sums[:, 0] > 0) & (sums[:, 1] == 0)
+    summary, start = {}, _COUNTS
+    for name, (reducer, _, _) in table.items():
+        result = reducer.finish(sums[:, start : start + reducer.width])
+        start += reducer.width
+        is_undefined = jnp.expand_dims(none_finite, range(1, result.ndim))
+        summary[name] = result if reducer is HISTOGRAM else jnp.where(is_undefined, jnp.nan, result)
+    return summary
+
+
+def _share_left_out(sums: Array) -> Array:
+    return divide_or_zero(sums[:, 0] - sums[:, 1], sums[:, 0])
