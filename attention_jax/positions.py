@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from attention_jax import meshes
 from attention_jax.conventions import as_float, wide_type
 
 __all__ = ["alibi", "relative_buckets", "rotary", "sinusoidal"]
@@ -65,9 +66,9 @@ def relative_buckets(
     growth = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact)
     far = np.minimum(exact + (growth * (per_side - exact) + 1e-9).astype(int), per_side - 1)
     table = jnp.asarray(np.where(distances < exact, distances, far))
-    if bidirectional:
-        return table[jnp.minimum(jnp.abs(relative), max_distance)] + per_side * (relative > 0)
-    return table[jnp.clip(-relative, 0, max_distance)]
+    distance = jnp.clip(jnp.abs(relative) if bidirectional else -relative, 0, max_distance)
+    buckets = table.at[distance].get(out_sharding=meshes.out_sharding(distance, *meshes.explicit_axes(distance)))
+    return buckets + per_side * (relative > 0) if bidirectional else buckets
 
 
 def key_minus_query(query_positions: ArrayLike, key_positions: ArrayLike) -> Array:

@@ -21,7 +21,7 @@ def finish(process, status=0):
         output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
-    assert process.returncode == status, errors
+    assert process.returncode == status, output + errors
     return output
 
 

@@ -171,7 +171,7 @@ class Stack(nnx.Module):
                 num_buckets=config.relative_buckets,
                 max_distance=config.relative_max_distance,
             )
-            return jnp.moveaxis(self.position_table[...][buckets], -1, 1)
+            return jnp.moveaxis(look_up(self.position_table, buckets), -1, 1)
         return None
 
 

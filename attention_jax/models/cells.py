@@ -50,8 +50,10 @@ class Cell(nnx.Module):
             state = tuple(jnp.where(real, new, old) for new, old in zip(self(state, projected), state, strict=True))
             return state, state[0]
 
-        initial = self.initial_state(jnp.zeros((len(inputs), self.size), inputs.dtype))
-        steps = (self.input(inputs.swapaxes(0, 1)), jnp.asarray(is_real).T[..., None])
+        projected = self.input(inputs.swapaxes(0, 1))
+        # Made from the inputs, the first state is sharded as they are.
+        initial = self.initial_state(jnp.zeros_like(projected[0, :, : self.size]))
+        steps = (projected, jnp.asarray(is_real).T[..., None])
         last, outputs = jax.lax.scan(advance, initial, steps, reverse=reverse)
         return outputs.swapaxes(0, 1), last[0]
 

@@ -88,7 +88,10 @@ class RecurrentModel(SequenceModel):
         initial = jnp.repeat(jnp.tanh(self.bridge(last))[:, None], beams, axis=1)
         outputs = jnp.split(initial, len(self.cells), axis=-1)
         cells = [cell.initial_state(output) for cell, output in zip(self.cells, outputs, strict=True)]
-        attentional = jnp.zeros((len(last), beams, self.config.embedding_size), last.dtype) if self.is_luong else None
+        attentional = None
+        if self.is_luong:
+            # Made from the state, it is sharded as the batch is.
+            attentional = jnp.zeros_like(initial[..., :1]) + jnp.zeros((1, 1, self.config.embedding_size), last.dtype)
         return _Encoded(last[:, None], memory, masks.padding(source.is_real)), _Carry(cells, attentional)
 
     def _advance(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from attention_jax import meshes
 from attention_jax.conventions import widen
 
 
@@ -31,9 +32,13 @@ class Dense(nnx.Module):
         kernel = self.kernel[...]
         if self.gamma is not None:
             kernel = kernel * (self.gamma[...] / spectral_norm(kernel)).astype(kernel.dtype)
-        y = x.reshape(-1, x.shape[-1]) @ kernel
+        # One matrix is faster on a CPU, but merging a sharded axis into another could make the compiler gather it.
+        rows = x if meshes.may_be_sharded(x) else x.reshape(-1, x.shape[-1])
+        *row_axes, input_axes = meshes.explicit_axes(rows)
+        summed = None if input_axes is None else meshes.out_sharding(rows, *row_axes, None)
+        y = jnp.matmul(rows, kernel, out_sharding=summed)
         if self.bias is not None:
-            y += self.bias[...][None]
+            y += jnp.expand_dims(self.bias[...], range(y.ndim - 1))
         return y.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
@@ -61,7 +66,9 @@ def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Para
 
 def look_up(table: nnx.Param, indices: Array) -> Array:
     """Rows of a table. An index outside it gives NaN, never another row."""
-    return table[...].at[indices].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    sharding = meshes.out_sharding(indices, *meshes.explicit_axes(indices), None)
+    rows = table[...].at[indices]
+    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
 
 
 def spectral_norm(kernel: Array) -> Array:

@@ -1,0 +1,205 @@
+"""Attention and the probes with batch and heads sharded, against one device.
+
+JAX_NUM_CPU_DEVICES=4 python -m pytest tests/meshes/four_devices.py
+"""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_allclose
+
+from attention_jax import attention_with_stats, dot_product_attention, masks, models, probes
+from attention_jax.fused import dispatch
+from attention_jax.fused.problem import Problem
+from attention_jax.nn import Attention, AttentionSpec, Sequences
+from tests import oracle
+from tests.meshes.collectives import assert_only_sums_cross_devices
+
+RNG = np.random.default_rng(0)
+BY_TOKEN, BY_ROW = P("batch", None, "heads"), P("batch", "heads")
+ARGUMENTS = {
+    "query": (RNG.normal(size=(4, 37, 4, 8)), BY_TOKEN),
+    "key": (RNG.normal(size=(4, 37, 2, 8)), BY_TOKEN),
+    "value": (RNG.normal(size=(4, 37, 2, 8)), BY_TOKEN),
+    "bias": (RNG.normal(size=(1, 4, 1, 37)), P(None, "heads")),
+    "sink_logits": (RNG.normal(size=4), P("heads")),
+    "scale": (np.array(2.0), P()),
+}
+LENGTHS = np.array([37, 30, 9, 20])
+X = RNG.normal(size=(4, 37, 16)).astype(np.float32)
+REAL = np.arange(37) < LENGTHS[:, None]
+
+
+class Layout:
+    """A mesh of 2 × 2, and one way to run a function on it."""
+
+    def __init__(self, kind):
+        self.is_manual = kind == "manual"
+        types = (AxisType.Auto if kind == "automatic" else AxisType.Explicit,) * 2
+        self.mesh = jax.make_mesh((2, 2), ("batch", "heads"), axis_types=types)
+
+    def total(self, x, *axes):
+        return jax.lax.psum(x, axes) if self.is_manual else x
+
+    def compile(self, fn, arguments, in_specs, out_specs):
+        """The compiled program, and its result."""
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), in_specs)
+        placed = jax.device_put(arguments, shardings)
+        if self.is_manual:
+            fn = jax.shard_map(fn, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs)
+        compiled = jax.jit(fn).lower(*placed).compile()
+        return compiled, jax.device_get(compiled(*placed))
+
+
+@pytest.fixture(params=["automatic", "explicit", "manual"])
+def layout(request):
+    return Layout(request.param)
+
+
+def assert_same(found, expected):
+    jax.tree.map(functools.partial(assert_allclose, rtol=2e-3, atol=2e-4), found, jax.device_get(expected))
+
+
+@pytest.mark.parametrize("implementation", ["dense", "blockwise", "blockwise_jvp"])
+@pytest.mark.usefixtures("small_blocks")
+def test_back_ends(layout, implementation):
+    def run(given, lengths):
+        def loss(given):
+            options = {"is_causal": True, "key_value_seq_lengths": lengths, "implementation": implementation}
+            output, rows = attention_with_stats(**given, **options)
+            return jnp.sin(output).sum(), (output, rows)
+
+        return jax.grad(loss, has_aux=True)(given)
+
+    given, specs = ({name: pair[i] for name, pair in ARGUMENTS.items()} for i in range(2))
+    compiled, result = layout.compile(run, (given, LENGTHS), (specs, P("batch")), (specs, (BY_TOKEN, BY_ROW)))
+    assert_only_sums_cross_devices(compiled, fewer_than=100)
+    assert_allclose(result[1][0], oracle.attention(**given, is_causal=True, key_value_seq_lengths=LENGTHS), atol=1e-4)
+    assert_same(result, jax.jit(run)(given, LENGTHS))
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+@pytest.mark.parametrize("has_context", [False, True])
+@pytest.mark.usefixtures("small_blocks")
+def test_without_jit(kind, has_context):
+    mesh, x = Layout(kind).mesh, ARGUMENTS["query"][0]
+    with jax.set_mesh(mesh) if has_context else contextlib.nullcontext():
+        output = dot_product_attention(*[jax.device_put(x, NamedSharding(mesh, BY_TOKEN))] * 3)
+    assert output.sharding.shard_shape(x.shape) == (2, 37, 2, 8)
+    assert_allclose(output, oracle.attention(x, x, x), atol=1e-5)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_automatic_axes_that_only_jit_knows_of():
+    x, sharding = ARGUMENTS["query"][0], NamedSharding(Layout("automatic").mesh, BY_TOKEN)
+    gradient = jax.grad(lambda x: jnp.sin(dot_product_attention(x, x, x, is_causal=True)).sum())
+    assert_only_sums_cross_devices(jax.jit(gradient, in_shardings=sharding).lower(x).compile(), fewer_than=2)
+
+
+def test_dispatch_counts_one_devices_logits(layout):
+    chosen = []
+
+    def choose(x):
+        chosen.append(dispatch.choose(Problem.build(x, x, x)))
+        return x
+
+    # 2**22 logits in all: a device's share is the most that is dense on a CPU.
+    x = np.zeros((4, 512, 4, 1), np.float32)
+    layout.compile(choose, (x,), (BY_TOKEN,), BY_TOKEN)
+    choose(x)
+    assert chosen == ["dense", "blockwise"]
+
+
+class Block(nnx.Module):
+    def __init__(self, kind):
+        rngs = nnx.Rngs(0)
+        if kind == "stock":
+            self.attention = nnx.MultiHeadAttention(4, 16, decode=False, use_bias=False, rngs=rngs)
+        else:
+            spec = AttentionSpec("dot", "entmax15") if kind == "entmax15" else AttentionSpec("dot", implementation=kind)
+            self.attention = Attention(spec, width=16, num_heads=4, key_heads=2, rngs=rngs)
+
+    def __call__(self, x, real):
+        if isinstance(self.attention, Attention):
+            return self.attention(x, mask=masks.padding(real), is_causal=True, is_real=real)
+        is_explicit = jax.typeof(x).sharding.mesh.explicit_axes
+        return self.attention(x, mask=masks.padding(real), out_sharding=jax.typeof(x).sharding if is_explicit else None)
+
+    def specs(self):
+        """W_Q, W_K and W_V are split by their outputs, and W_O by its inputs."""
+        return jax.tree.map_with_path(lambda path, _: P("heads") if "out" in str(path) else P(None, "heads"), self)
+
+
+def block_loss(block, x, real, *, total=lambda x, *axes: x):
+    output = total(block(x, real), "heads")
+    return total(jnp.sum(jnp.sin(output) * real[..., None]), "batch")
+
+
+def comparable(sites):
+    """Rounding can move a row into the next bin, and a tiny gradient by much of itself."""
+    rough = ("logit_gradient_histogram", "logit_gradient_quantiles", "transmission_quantiles", "max_logit")
+    return {site: {name: x for name, x in known.items() if name not in rough} for site, known in sites.items()}
+
+
+@pytest.mark.parametrize("kind", ["dense", "blockwise", "entmax15", "stock"])
+@pytest.mark.usefixtures("small_blocks")
+def test_probes(layout, kind):
+    def run(*arguments, **options):
+        loss = functools.partial(block_loss, **options)
+        value, gradients, sites = probes.value_and_grad(loss)(*arguments)
+        return value, gradients, sites, probes.observe(loss)(*arguments)[1], probes.attention_maps(loss)(*arguments)[1]
+
+    block = Block(kind)
+    in_specs, out_specs = (block.specs(), P("batch"), P("batch")), (P(), block.specs(), P("heads"), P("heads"), BY_ROW)
+    with jax.numpy_rank_promotion("allow"):
+        sharded = functools.partial(run, total=layout.total)
+        compiled, (*results, sites, observed, maps) = layout.compile(sharded, (block, X, REAL), in_specs, out_specs)
+        *expected, expected_sites, expected_observed, expected_maps = jax.jit(run)(block, X, REAL)
+    assert_only_sums_cross_devices(compiled, fewer_than=20_000)
+    assert_same((results, maps), (expected, expected_maps))
+    assert_same(*((comparable(a), comparable(b)) for a, b in ((sites, observed), (expected_sites, expected_observed))))
+    for name in ("transmission_quantiles", "max_logit"):
+        assert_allclose(sites["attention"][name], expected_sites["attention"][name], rtol=0.1, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["dense", "blockwise"])
+@pytest.mark.usefixtures("small_blocks")
+def test_manual_axes_inside_a_probe(kind):
+    layout, block = Layout("manual"), Block(kind)
+
+    def loss(block, x, real, spec=lambda _: P()):
+        inner = functools.partial(block_loss, total=lambda x, axis: jax.lax.psum(x, axis) if axis == "batch" else x)
+        specs = spec(block), P("batch"), P("batch")
+        return jax.shard_map(inner, mesh=layout.mesh, in_specs=specs, out_specs=P())(block, x, real)
+
+    arguments = block, *jax.device_put((X, REAL), NamedSharding(layout.mesh, P("batch")))
+    sites = jax.jit(probes.value_and_grad(loss))(*arguments)[2]
+    assert_same(comparable(sites), comparable(jax.jit(probes.value_and_grad(block_loss))(block, X, REAL)[2]))
+    with pytest.raises(ValueError, match="apply shard_map outside observe"):
+        jax.eval_shape(probes.observe(loss), *arguments)
+
+
+@pytest.mark.parametrize("options", [{"positions": "t5"}, {"architecture": "rnn_luong"}], ids=["t5", "luong"])
+def test_our_models_with_the_batch_sharded(layout, options):
+    config = models.ModelConfig(**options, width=16, num_heads=2, encoder_layers=1, decoder_layers=1, mlp_dim=16)
+    model = models.build(config, vocab_size=11)
+    tokens = Sequences.pad([RNG.integers(11, size=n) for n in (5, 7, 2, 4)])
+
+    def run(model, tokens, total=lambda x, *axes: x):
+        def loss(model, source, inputs):
+            return total(jnp.sum(jnp.sin(model(source, inputs)) * inputs.is_real[..., None]), "batch")
+
+        sites = probes.value_and_grad(loss)(model, tokens, tokens)[2]
+        return comparable(sites), probes.position_gradients(loss)(model, tokens, tokens)[1]
+
+    sharded = functools.partial(run, total=layout.total)
+    compiled, result = layout.compile(sharded, (model, tokens), (P(), P("batch")), (P(), P("batch")))
+    assert_only_sums_cross_devices(compiled, fewer_than=20_000)
+    assert_same(result, jax.jit(run)(model, tokens))
