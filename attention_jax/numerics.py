@@ -1,6 +1,6 @@
 """Arithmetic that stays finite and accurate in empty and saturated rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +89,7 @@ def _exponentiate(logits: Array) -> tuple[Array, Array]:
 
 
 @_exponentiate.defjvp
-def _exponentiate_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+def _exponentiate_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     top, values, total = Exponentials.of(*primals)
     anchor, relative = from_dominant_key(*tangents, values > DOMINANT_ABOVE * total[..., None])
     return (top, values), (anchor[..., 0], values * relative)

@@ -1,13 +1,17 @@
 """Running the command, and reading what a run stored without the library's loader."""
 
+import html
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
+
+from attention_jax.cli.main import main
 
 
 def start(*arguments, devices=1, program=("-m", "attention_jax")):
@@ -23,6 +27,12 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, output + errors
     return output
+
+
+def report_of(workdir):
+    """The text of a run's report, without its figures."""
+    assert main(["report", str(workdir), f"--output={workdir / 'runs.html'}"]) == 0
+    return html.unescape(re.sub(r"<[^>]*>", "", (workdir / "runs.html").read_text(encoding="utf-8")))
 
 
 def set_flags(workdir):

@@ -10,6 +10,7 @@ from attention_jax import training
 from attention_jax.cli.main import main
 from attention_jax.loading import load
 from tests.public_surface import surface
+from tests.runs import report_of
 
 HERE = Path(__file__).parent
 # These were written once, by the version that introduced their format. Never write them again.
@@ -46,8 +47,12 @@ def test_a_stored_run_resumes_as_it_would_have(run, tmp_path):
     *earlier, last = training.read_metrics(copy)
     assert earlier == training.read_metrics(run)
     assert {name: last[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+    if "attention" in last:
+        assert f"older measure for {copy} up to step {earlier[-1]['step']}." in report_of(copy)
 
 
 def test_stored_runs_are_drawn(tmp_path):
     assert main(["report", *map(str, STORED_RUNS), f"--output={tmp_path / 'runs.html'}"]) == 0
-    assert (tmp_path / "runs.html").read_text(encoding="utf-8").count("data:image/svg") == 2
+    page = (tmp_path / "runs.html").read_text(encoding="utf-8")
+    assert page.count("data:image/svg") == 2
+    assert f"older measure for {HERE / 'fixtures/format_1/transformer'}." in page

@@ -23,7 +23,7 @@ def study_scaling(flags: FlagValues) -> None:
     from attention_jax.report import scaling
 
     _publish(results, Path(flags.workdir), scaling.write_scaling_report, scaling.summary_table)
-    print("", *results["findings"], sep="\n")
+    print("", *results["findings"], *scaling.warnings(results), sep="\n")
 
 
 def study_saturation(flags: FlagValues) -> None:

@@ -27,6 +27,7 @@ STATISTICS = {
     "query_gradient": ("W_Q gradient norm", "log"),
     "query_update": ("W_Q update norm", "log"),
     "median_logit_gradient": ("Median row's\nlogit gradient", "log"),
+    "median_transmission": ("Median row's\ntransmission", "log"),
     "starved": ("Starved rows", "share"),
     "concentration": ("Concentration", "share"),
 }

@@ -1,5 +1,6 @@
 """Any runs, side by side."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from attention_jax.report import figures
+from attention_jax.report import figures, notes
 from attention_jax.report.page import Section, Table, write_page
 
 Run = dict[str, Any]
@@ -23,15 +24,23 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> None:
     probed = [_probe_curves(run) for run in runs]
     with figures.style():
         sections = [
-            Section("Runs", table=_summary(runs)),
+            Section("Runs", notes.warnings({run["name"]: run for run in runs}), _summary(runs)),
             Section(
                 "Training",
                 figure=_panels(runs, [run["curves"] for run in runs], ("loss", "validation_loss", "gradient_norm")),
             ),
         ]
         if any(probed):
-            names = ("logit_std", "entropy", "saturated", "query_gradient", "starved", "concentration")
-            note = ["Over all heads of all layers, for the runs that set training.probe_every."]
+            names = (
+                "logit_std",
+                "entropy",
+                "saturated",
+                "median_transmission",
+                "starved",
+                "concentration",
+                "query_gradient",
+            )
+            note = ["Over all heads of all layers, for the runs that set training.probe_every.", notes.TRANSMISSION]
             sections.append(Section("Attention", note, figure=_panels(runs, probed, names)))
         if differing:
             sections.append(Section("Settings that differ", table=[header, *differing]))
@@ -54,17 +63,20 @@ def _probe_curves(run: Run) -> dict[str, Any]:
 
 
 def _panels(runs: Sequence[Run], curves: Sequence[dict[str, Any]], names: Sequence[str]) -> Figure:
-    figure, axes = figures.grid(len(names) // 3, 3, height=2.9, sharex=True)
+    figure, axes = figures.grid(math.ceil(len(names) / 3), 3, height=2.9, sharex=True)
     palette = figures.PALETTE
     looks: list[dict[str, Any]] = [
         {"color": palette[i % len(palette)], "linestyle": figures.LINE_STYLES[i // len(palette) % 4]}
         for i in range(len(runs))
     ]
-    for panel, name in zip(axes.flat, names, strict=True):
+    for unused in axes.flat[len(names) :]:
+        unused.remove()
+    for panel, name in zip(axes.flat, names, strict=False):
         for curve, look in zip(curves, looks, strict=True):
             if name in curve:
                 figures.plot(panel, curve[name]["steps"], curve[name]["values"], **look)
-        panel.set(title=figures.STATISTICS[name][0], xlabel="Step")
+        panel.set(title=figures.STATISTICS[name][0].replace("\n", " "), xlabel="Step")
+        panel.tick_params(labelbottom=True)
         figures.set_scale(panel, figures.STATISTICS[name][1])
     labels = [figures.printable(run["name"][-45:]) for run in runs]
     figure.set_figheight(figure.get_figheight() + 0.07 * len(runs))

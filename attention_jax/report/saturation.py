@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from attention_jax.report import figures
+from attention_jax.report import figures, notes
 from attention_jax.report.page import Section, Table, provenance, write_page
 
 _FORWARD = {
@@ -32,16 +32,20 @@ def write_saturation_report(results: dict[str, Any], workdir: str | os.PathLike)
         "components, and a standard normal gradient at the weights. Nothing is trained."
     )
     backward = (
-        "One row's gradient is the median over rows, with the middle half shaded. A row is starved if its gradient at "
-        "the logits is under a thousandth of that at the weights. Concentration is the share of the squared gradient "
-        "in the top tenth of rows."
+        "One row's gradient is the median over rows, with the middle half shaded. Concentration is the share of the "
+        "squared gradient in the top tenth of rows."
     )
     claims = [["", "Claim", "Verdict", "Measured"], *(list(claim.values()) for claim in results["claims"])]
     with figures.style():
         sections = [
             Section("Seven claims", [method], claims),
             Section("Forward", figure=_against_size(results, _FORWARD), name="saturation_forward"),
-            Section("Backward", [backward], figure=_against_size(results, _BACKWARD), name="saturation_backward"),
+            Section(
+                "Backward",
+                [backward, notes.TRANSMISSION],
+                figure=_against_size(results, _BACKWARD),
+                name="saturation_backward",
+            ),
             *provenance(results),
         ]
         write_page(

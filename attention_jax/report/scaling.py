@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from attention_jax.report import figures
+from attention_jax.probes.names import in_layer_order
+from attention_jax.report import figures, notes
 from attention_jax.report.figures import ARM_COLORS, LINE_STYLES, STATISTICS
 from attention_jax.report.page import Section, Table, provenance, write_page
 
@@ -23,27 +24,25 @@ _SATURATION = (
 )
 _GRADIENT = (
     "The norm of W_Q's gradient adds up all rows, so a few large rows can hide many dead ones. The median row, the "
-    "share of starved rows (those whose gradient at the logits is under a thousandth of the centered gradient at "
-    "the weights) and the concentration (the share of the squared gradient in the top tenth of rows) show them. "
-    "A median's line breaks off where it falls under 1e-30."
+    "share of starved rows and the concentration (the share of the squared gradient in the top tenth of rows) show "
+    "them. A median's line breaks off where it falls under 1e-30."
 )
+_FLOW = ("query_gradient", "median_logit_gradient", "median_transmission", "starved", "concentration", "query_update")
 
 
 def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
     """Writes workdir/report.html, and its figures in workdir/figures, from what `scaling_study` returned."""
     arms, corpus = results["arms"], results["corpus"]["description"]
     with figures.style():
-        sections = [Section("Finding", results["findings"], summary_table(results))]
+        sections = [Section("Finding", [*results["findings"], *warnings(results)], summary_table(results))]
         if all(run["probes"] for arm in arms.values() for run in arm["runs"]):
             saturation = _by_layer(arms, ("logit_std", "entropy", "saturated"))
-            flow = _by_layer(
-                arms, ("query_gradient", "median_logit_gradient", "starved", "concentration", "query_update")
-            )
+            flow = _by_layer(arms, _FLOW)
             spread = ["Rows of all layers, heads and seeds, by the norm of their gradient at the logits."]
             sections += [
                 Section("Loss and gradient", figure=_overview(arms), name="overview"),
                 Section("Saturation by layer", [_SATURATION], figure=saturation, name="saturation"),
-                Section("Gradient flow by layer", [_GRADIENT], figure=flow, name="gradient_flow"),
+                Section("Gradient flow by layer", [_GRADIENT, notes.TRANSMISSION], figure=flow, name="gradient_flow"),
                 Section("The gradient, row by row", spread, figure=_distributions(arms), name="row_gradients"),
             ]
         if examples := {name: arm["example"] for name, arm in arms.items() if arm["example"]}:
@@ -60,6 +59,11 @@ def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) ->
         write_page(folder / "report.html", title, sections + provenance(results), figures_folder=folder / "figures")
 
 
+def warnings(results: dict[str, Any]) -> list[str]:
+    arms = results["arms"]
+    return notes.warnings({f"{arm}/seed{run['seed']}": run for arm in arms for run in arms[arm]["runs"]})
+
+
 def summary_table(results: dict[str, Any]) -> Table:
     def score(arm: dict[str, Any], name: str, digits: int) -> str:
         if arm[name] is None:
@@ -70,12 +74,18 @@ def summary_table(results: dict[str, Any]) -> Table:
         series: list[Any] = [run["probes"]["overall"].get(name) if run["probes"] else None for run in arm["runs"]]
         if any(values is None for values in series):
             return "-"
-        return " → ".join(format(np.mean([values[i] for values in series]), style) for i in (0, -1))
+        means = (np.array([values[i] for values in series], float).mean() for i in (0, -1))
+        return " → ".join("-" if np.isnan(mean) else format(mean, style) for mean in means)
 
-    columns = (("saturated", ".0%"), ("starved", ".0%"), ("concentration", ".0%"), ("query_gradient", ".2g"))
-    header = ["Arm", "BLEU", "Held-out loss", "Saturated, first → last", "Starved", "Concentration", "W_Q gradient"]
-    return [header] + [
-        [name, score(arm, "bleu", 1), score(arm, "loss", 3), *(first_and_last(arm, *column) for column in columns)]
+    columns = {
+        "Saturated, first → last": ("saturated", ".0%"),
+        "Transmission": ("median_transmission", ".2g"),
+        "Starved": ("starved", ".0%"),
+        "Concentration": ("concentration", ".0%"),
+        "W_Q gradient": ("query_gradient", ".2g"),
+    }
+    return [["Arm", "BLEU", "Held-out loss", *columns]] + [
+        [name, score(arm, "bleu", 1), score(arm, "loss", 3), *(first_and_last(arm, *x) for x in columns.values())]
         for name, arm in results["arms"].items()
     ]
 
@@ -98,9 +108,10 @@ def _overview(arms: dict[str, Any]) -> Figure:
 
 def _by_layer(arms: dict[str, Any], names: Sequence[str]) -> Figure:
     sites = arms["scaled"]["runs"][0]["probes"]["sites"]
-    layers = {kind: [site for site in sites if sites[site]["kind"] == kind] for kind in _KINDS}
+    layers = {kind: [site for site in in_layer_order(sites) if sites[site]["kind"] == kind] for kind in _KINDS}
     layers = {kind: members for kind, members in layers.items() if members}
-    names = [name for name in names if all(name in site for site in sites.values())]
+    every_site = [site for arm in arms.values() for run in arm["runs"] for site in run["probes"]["sites"].values()]
+    names = [name for name in names if all(name in site for site in every_site)]
     figure, axes = figures.grid(len(names), len(layers), height=1.9, sharex=True, sharey="row")
     for row, name in zip(axes, names, strict=True):
         for panel, members in zip(row, layers.values(), strict=True):

@@ -60,10 +60,17 @@ def _attention(scaled: dict[str, Any], unscaled: dict[str, Any]) -> list[str]:
         ratio = mean(unscaled, "query_gradient", 0) / mean(scaled, "query_gradient", 0)
         verdict = "is larger without the scale, not smaller" if ratio > 1 else "is no larger without the scale"
         gradient = f"At that step the total gradient of W_Q {verdict}: {ratio:.3g} times the scaled arm's. {gradient}"
+    transmission = []
+    if not any(run["probes"]["older_starved_steps"] for arm in (scaled, unscaled) for run in arm["runs"]):
+        transmission.append(
+            "The median row's transmission of the gradient, which is 1 for a uniform row, starts at "
+            f"{both('median_transmission', 0, '.2g')}, and ends at {both('median_transmission', -1, '.2g')}."
+        )
     return [
         f"At the first step, a row's logits have a standard deviation of {both('logit_std', 0, '.3g')}. "
         f"The share of saturated rows is {both('saturated', 0, '.1%')}.",
         gradient,
         f"At the last probed step, the share of saturated rows is {both('saturated', -1, '.1%')}, and that of "
         f"starved rows {both('starved', -1, '.1%')}.",
+        *transmission,
     ]

@@ -1,11 +1,16 @@
 """Saying where a run stopped being finite."""
 
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from attention_jax.decoding import Translator
+from attention_jax.models import SequenceModel
+from attention_jax.nn.parameters import named_leaves
+from attention_jax.probes.names import in_layer_order
+from attention_jax.training.step import Examination
 
 
 class Diverged(FloatingPointError):
@@ -16,14 +21,55 @@ class Diverged(FloatingPointError):
         self.step, self.translator = step, translator
 
 
-def describe_divergence(step: int, attention: dict[str, Any], details: Path) -> str:
-    """Names the layer with the largest logit. `attention` is the probes' statistics, all of which are in `details`."""
-    message = f"the loss or its gradient is not finite at step {step}"
-    if not attention:
-        return message
-    site = max(attention, key=lambda site: np.nan_to_num(attention[site]["max_logit"], nan=np.inf).max())
-    worst = attention[site]
-    return (
-        f"{message}; {site} has a largest logit of {worst['max_logit'].max():.3g}, entropy "
-        f"{worst['entropy'].mean():.3g} and {worst['saturated'].mean():.0%} saturated rows (all heads: {details})"
-    )
+def first_failure(examinations: Iterable[Examination]) -> Examination:
+    """The first whose loss or gradient is not finite, or else the last."""
+    for examination in examinations:
+        if not np.isfinite([examination.loss, examination.gradient_norm]).all():
+            break
+    return examination
+
+
+def describe_origin(model: SequenceModel, failure: Examination) -> str:
+    """Where the values stopped being finite: in a parameter, or in which pass and at which attention layer."""
+    parameters = named_leaves(model)
+    broken = [name for name in in_layer_order(parameters) if not np.isfinite(parameters[name]).all()]
+    clauses = []
+    if broken:
+        others = f", nor are {len(broken) - 1} more" if len(broken) > 1 else ""
+        clauses.append(f"the parameter {broken[0]} is not finite{others}")
+    clauses.append(_in_which_layer(failure))
+    if failure.attention:
+        clauses.append(_largest_logit(failure.attention))
+    return "; ".join(clauses)
+
+
+def _in_which_layer(failure: Examination) -> str:
+    attention = failure.attention
+    sites = in_layer_order(attention)
+    for index, site in enumerate(sites):
+        if (shares := attention[site]["nonfinite"]).any():
+            after = f"after the logits of {sites[index - 1]} and " if index else ""
+            return f"it began {after}by the logits of {site}, {_in_which_heads(shares)}"
+    if not np.isfinite(failure.loss):
+        return "it began in the forward pass" + (f", after the logits of {sites[-1]}" if sites else "")
+    if np.isfinite(failure.gradient_norm):
+        return "the probes repeated it with another rounding, and all was finite"
+    for site in reversed(sites):
+        if (shares := attention[site]["nonfinite_gradient"]).any():
+            return f"it began in the backward pass, and first shows at {site}, {_in_which_heads(shares)}"
+    return "it began in the backward pass" + (", and shows at no attention layer" if sites else "")
+
+
+def _in_which_heads(shares: Array) -> str:
+    heads = np.flatnonzero(shares)
+    named = "all heads" if len(heads) == len(shares) else f"head {', '.join(map(str, heads))}"
+    return f"in {100 * shares[heads].mean():.3g}% of the rows of {named}"
+
+
+def _largest_logit(attention: dict[str, Any]) -> str:
+    finite = [(site, head) for site in attention for head in np.flatnonzero(attention[site]["finite_rows"])]
+    if not finite:
+        return "no head has a finite largest logit"
+    site, head = max(finite, key=lambda place: attention[place[0]]["max_logit"][place[1]])
+    logit, saturated = (attention[site][name][head] for name in ("max_logit", "saturated"))
+    return f"the largest logit in a finite row is {logit:.3g}, in head {head} of {site}, {saturated:.0%} saturated"

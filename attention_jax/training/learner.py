@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from attention_jax import models, probes
+from attention_jax import models
 from attention_jax.data.batches import Batch
 from attention_jax.training import step as steps
 from attention_jax.training.config import Config
@@ -49,16 +49,27 @@ class Learner:
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:
         """The negative log-likelihood per target token, without dropout."""
-        model, total, tokens = self._structure.unflatten(self._leaves).model, 0.0, 0
+        model, total, tokens = self._model(), 0.0, 0
         for batch in batches:
             total += float(_summed_loss(model, self._devices.shard(batch))[1])
             tokens += int(batch.target.is_real.sum())
         return total / tokens
 
-    def observe(self, batch: Batch) -> dict[str, Any]:
-        if not self._config.model.has_attention:
-            return {}
-        return jax.jit(probes.observe(summed_loss))(self.state.model, batch)[1]
+    def examine_step(self, batch: Batch, step: int) -> Iterator[steps.Examination]:
+        """What the probes see in each part of that step, with the present parameters."""
+        training = self._config.training
+        examine = jax.jit(
+            functools.partial(steps.examine_step, config=self._config), out_shardings=self._devices.replicated
+        )
+        arguments = self._model(), self._devices.shard(batch, training.accumulate), step, np.uint32(training.seed)
+        return (jax.device_get(examine(*arguments, part)) for part in range(training.accumulate))
+
+    def examine_validation(self, batches: Iterable[Batch]) -> Iterator[steps.Examination]:
+        examine = jax.jit(steps.examine_validation, out_shardings=self._devices.replicated)
+        return (jax.device_get(examine(self._model(), self._devices.shard(batch))) for batch in batches)
+
+    def _model(self) -> models.SequenceModel:
+        return self._structure.unflatten(self._leaves).model
 
 
 _summed_loss = jax.jit(summed_loss)

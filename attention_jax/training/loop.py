@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -17,16 +18,16 @@ from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.progress import progress_bar
-from attention_jax.storage import exclusive, to_json, write_atomically
+from attention_jax.storage import exclusive
 from attention_jax.training.checkpoints import Progress
 from attention_jax.training.config import Config
 from attention_jax.training.devices import Devices
-from attention_jax.training.divergence import Diverged, describe_divergence
+from attention_jax.training.divergence import Diverged, describe_origin, first_failure
 from attention_jax.training.inputs import learn_vocabulary, make_batcher
 from attention_jax.training.learner import Learner
 from attention_jax.training.metrics_log import MetricsLog, summary_writer
 from attention_jax.training.signals import Interrupted, deferred_signals
-from attention_jax.training.step import StepResult
+from attention_jax.training.step import Examination, StepResult
 from attention_jax.training.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
@@ -139,7 +140,7 @@ class _Run:
     def _settle(self, step: int, batch: Batch, result: StepResult) -> StepResult:
         result = jax.device_get(result)
         if not result.healthy:
-            raise self._diverged(step, batch)
+            raise self._diverged(step, self.learner.examine_step(batch, step))
         self.progress.window_loss += float(result.loss)
         self.progress.window_tokens += int(result.tokens)
         self.progress.tokens += int(result.tokens)
@@ -160,7 +161,7 @@ class _Run:
             batches = self.validation.one_pass()
             line["validation_loss"] = loss = self.learner.mean_loss(batches)
             if not math.isfinite(loss):
-                raise self._diverged(progress.step, batches[0])
+                raise self._diverged(progress.step, self.learner.examine_validation(batches))
             progress.stale_validations += 1
             if progress.best_loss is None or loss < progress.best_loss:
                 progress.best_step, progress.best_loss, progress.stale_validations = progress.step, loss, 0
@@ -173,11 +174,13 @@ class _Run:
             state, progress = self.learner.state, dataclasses.replace(self.progress, metrics_bytes=self.log.sync())
             self.directory.checkpoints.save(progress, state.model, state.optimizer, self.config.training)
 
-    def _diverged(self, step: int, batch: Batch) -> Diverged:
-        attention, path = jax.device_get(self.learner.observe(batch)), self.directory.path / "divergence.json"
-        message = describe_divergence(step, attention, path)
+    def _diverged(self, step: int, examinations: Iterable[Examination]) -> Diverged:
+        failure, translator = first_failure(examinations), self.translator()
+        origin = describe_origin(translator.model, failure)
+        message = f"the loss or its gradient is not finite at step {step}; {origin}"
         if self.devices.is_first:
-            write_atomically(path, to_json({"step": step, "attention": attention}))
+            path = self.directory.write_divergence(step, origin, failure.attention)
             saved = self.directory.checkpoints.steps()
+            message += f" (details: {path})"
             message += f"; the checkpoint of step {saved[-1]} is kept" if saved else "; no checkpoint was due yet"
-        return Diverged(message, step, self.translator())
+        return Diverged(message, step, translator)

@@ -34,6 +34,7 @@ class Workdir:
         self.checkpoints = Checkpoints(self.path)
         self.metrics = self.path / "metrics.jsonl"
         self._record, self._tokenizer = self.path / "run.json", self.path / "tokenizer.model"
+        self._divergence = self.path / "divergence.json"
 
     def holds_run(self) -> bool:
         return self._record.exists()
@@ -110,6 +111,20 @@ class Workdir:
         }
         write_atomically(self._tokenizer, tokenizer.serialized)
         write_atomically(self._record, to_json(record, indent=1))
+
+    def write_divergence(self, step: int, origin: str, attention: dict[str, Any]) -> Path:
+        write_atomically(self._divergence, to_json({"step": step, "origin": origin, "attention": attention}))
+        return self._divergence
+
+    def divergence(self) -> dict[str, Any] | None:
+        """The "step" at which the run last stopped being finite, and its "origin" in words, where that was recorded."""
+        if not self._divergence.exists():
+            return None
+        try:
+            stored = json.loads(self._divergence.read_bytes())
+            return {"step": int(stored["step"]), "origin": stored.get("origin")}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._divergence} is damaged: {type(error).__name__}: {error}") from None
 
 
 def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import pytest
 
 from attention_jax.cli.main import COMMANDS, main
 from attention_jax.loading import load
+from attention_jax.report import write_scaling_report
 from tests.runs import set_flags
 
 
@@ -109,6 +110,18 @@ def test_the_scaling_study(run, tiny_run, tmp_path):
     assert (tmp_path / "w" / "report.html").read_text(encoding="utf-8").count("data:image/svg") == 5
     assert (tmp_path / "w" / "figures" / "overview.pdf").read_bytes().startswith(b"%PDF")
     assert "cannot resume" in run("study scaling --workdir=w --set=model.width=64")[2]
+    medians = [arm["runs"][0]["probes"]["overall"]["median_transmission"][0] for arm in (scaled, unscaled)]
+    assert medians[0] > medians[1] > 0
+    assert "transmission" in table
+    assert "older measure" not in table
+
+    # The same results as the first release wrote them, before there was a transmission.
+    for each in (*scaled["runs"], *unscaled["runs"]):
+        del each["divergence"], each["probes"]["older_starved_steps"], each["probes"]["first_nonfinite"]
+        for statistics in (each["probes"]["overall"], *each["probes"]["sites"].values()):
+            del statistics["median_transmission"]
+    write_scaling_report(results, tmp_path / "older")
+    assert "older measure for scaled/seed0;" in (tmp_path / "older" / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_saturation_study(run, tmp_path):
