@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attention_jax import analysis, stats
+from attention_jax.analysis.sinks import is_causal
 from attention_jax.analysis.words import word_indices
 from attention_jax.errors import check_choice
 from attention_jax.report import figures
@@ -67,7 +68,9 @@ class Viewer:
         if not np.isfinite(weights).all():
             raise FloatingPointError(f"the {kind} attention weights are not finite")
         step, sinks = max(float(np.abs(weights).max()), 1.0) / _LEVELS, analysis.find_sinks(weights)
-        entropy = np.asarray(jax.jit(stats.entropy)(weights)).mean(axis=-1)
+        # The first query of a causal map has no choice to make.
+        first_query = int(is_causal(weights))
+        entropy = np.asarray(jax.jit(stats.entropy)(weights))[..., first_query:].mean(axis=-1)
         return {
             "name": kind,
             "shape": weights.shape,
@@ -78,7 +81,7 @@ class Viewer:
             "columns": _axis(columns),
             "entropy": None if (weights < 0).any() else entropy.tolist(),
             "sinks": sinks,
-            "sinkMass": analysis.sink_mass(weights, sinks).tolist(),
+            "sinkMass": analysis.sink_mass(weights, sinks, first_query=first_query).tolist(),
         }
 
 

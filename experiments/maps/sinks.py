@@ -39,10 +39,10 @@ def in_translation(translator: Translator, pairs: Sequence[Pair], prefix: str = 
 
 
 def on_first_token(translator: Translator, pairs: Sequence[Pair]) -> list[Row]:
-    """The decoder's mean self-attention to the first of 128 tokens, by layer, over passages of running text."""
+    """The mean weight of the later tokens on the first of 128, by layer, over passages of running text."""
     tokenizer, sources = translator.tokenizer, [source for source, _ in pairs]
     texts = [" ".join(sources[start::_PASSAGES][:_PASSAGE_TOKENS]) for start in range(min(_PASSAGES, len(pairs)))]
     passages = [tokenizer.decode(ids[:_PASSAGE_TOKENS]) for ids in tokenizer.encode(texts)]
     traces = analysis.trace(translator, passages, beam=1)
-    masses = np.mean([analysis.sink_mass(trace.maps["decoder"], [0]) for trace in traces], axis=(0, 2))
+    masses = np.mean([analysis.sink_mass(trace.maps["decoder"], [0], first_query=1) for trace in traces], axis=(0, 2))
     return [{"layer": layer, "mass": mass} for layer, mass in enumerate(masses)]

@@ -46,6 +46,33 @@ def test_a_sink_is_found_and_a_sharp_diagonal_is_not_one():
     assert_allclose(analysis.sink_mass(weights, [5, 0]), np.full((2, 3), 0.5 + 1 / 8))
 
 
+def causal_map(scores):
+    weights = np.tril(scores)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(("length", "key"), [(100, 0), (100, 51), (100, 90), (13, 0), (13, 6), (5, 0)])
+def test_a_causal_sink_is_judged_by_the_queries_that_can_see_it(length, key):
+    weights = causal_map(np.ones((length, length)))
+    weights[key + 1 :] = 0.1 * weights[key + 1 :] + 0.9 * np.eye(length)[key]
+    assert analysis.find_sinks(weights) == [key]
+
+
+@pytest.mark.parametrize("length", [1, 2, 13, 100])
+def test_uniform_recent_and_previous_token_heads_have_no_sink(length):
+    distance = np.abs(np.subtract.outer(np.arange(length), np.arange(length)))
+    for scores in (1 + 0 * distance, 1 / (1 + distance), 0.9**distance, distance < 20, 0.01 + (distance == 1)):
+        assert analysis.find_sinks(causal_map(scores)) == []
+
+
+def test_sink_mass_can_leave_out_the_query_that_has_no_choice():
+    uniform = causal_map(np.ones((13, 13)))
+    assert analysis.sink_mass(uniform, [0]) == pytest.approx(0.2446, abs=1e-4)
+    assert analysis.sink_mass(uniform, [0], first_query=1) == pytest.approx(np.mean(1 / np.arange(2, 14)))
+    with pytest.raises(ValueError, match="first_query is 13"):
+        analysis.sink_mass(uniform, [0], first_query=13)
+
+
 def test_rollout_worked_by_hand():
     maps = {"encoder": [[[[0, 1], [0, 1]]]], "decoder": [[[[1]]]], "cross": [[[[1, 0]]]]}
     result = analysis.rollout({kind: np.array(x) for kind, x in maps.items()})

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from attention_jax import analysis, report
+from attention_jax import analysis, report, training
 from attention_jax.cli.main import main
+from tests.runs import report_of
 
 HOSTILE = ["</s>", "<script>alert(1)</script>", "</script><img src=x onerror=alert(2)>", "$x^$", "{{7*7}}"]
 SOURCE, OUTPUTS = [" re", "d", *(f" {text}" for text in HOSTILE)], [" rou", "ge", " </s>"]
@@ -58,6 +60,14 @@ def test_the_controls_choose_the_right_numbers(page):
     assert page.locator("#sink-mass button").all_text_contents() == ["1.00"] * 3
 
 
+def test_a_causal_maps_tables_leave_out_its_first_query(open_page, tmp_path):
+    weights = np.array([[1, 0, 0, 0], [0.9, 0.1, 0, 0], [0.9, 0, 0.1, 0], [0.9, 0, 0, 0.1]])[None, None]
+    tokens = [" a", " b", " c", " d"]
+    report.Viewer(analysis.Trace("", [], tokens, tokens, {"decoder": weights}, {}, [], [], 0)).save(tmp_path / "a.html")
+    page = open_page(tmp_path / "a.html")
+    assert page.locator("#sink-mass button, #entropy button").all_text_contents() == ["0.33", "0.90"]
+
+
 def test_the_keyboard_steps_through_the_output(page):
     for key in ["Tab"] * 7 + ["ArrowRight"]:
         page.keyboard.press(key)
@@ -86,6 +96,16 @@ def test_inspect_writes_a_page_arrays_and_a_figure(tiny_run, tmp_path, monkeypat
         assert "".join(arrays["source"]) == " the dog </s>"
         assert_allclose(arrays["cross"].sum(-1), np.ones((1, 2, len(arrays["outputs"]))), rtol=1e-6)
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".html", ".npz", ".pdf"]
+
+
+def test_a_report_names_the_first_layer_with_logits_that_are_not_finite(run_copy):
+    """A logit of +inf leaves the loss finite, so the run goes on."""
+    stored = training.read_metrics(Path(__file__).parents[1] / "fixtures/format_1/transformer")[0]
+    site = next(iter(stored["attention"].values()))
+    shares = {"decoder.blocks.10.self_attention": 1.0, "decoder.blocks.2.self_attention": 0.1}
+    line = stored | {"attention": {name: site | {"nonfinite": [share, 0]} for name, share in shares.items()}}
+    (run_copy / "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    assert "not finite were first seen at step 1, in decoder.blocks.2.self_attention" in report_of(run_copy)
 
 
 def test_runs_side_by_side(tiny_run, open_page, tmp_path):
