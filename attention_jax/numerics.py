@@ -1,5 +1,6 @@
 """Arithmetic that stays finite and accurate in empty and saturated rows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -77,19 +78,21 @@ class Exponentials(NamedTuple):
     total: Array
 
     @classmethod
-    def of(cls, logits: Array) -> "Exponentials":
-        top, values = _exponentiate(logits)
+    def of(cls, logits: Array, *, are_rounded: bool = False) -> "Exponentials":
+        """Logits straight from a matrix product `are_rounded`, and so are spared the care that `minus_top` takes."""
+        top, values = _exponentiate(logits, are_rounded)
         return cls(top, values, jnp.sum(values, axis=-1))
 
 
-@jax.custom_jvp
-def _exponentiate(logits: Array) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _exponentiate(logits: Array, are_rounded: bool) -> tuple[Array, Array]:
     top = jnp.max(logits, axis=-1, initial=-jnp.inf)
-    return top, jnp.exp(minus_top(logits, lowest_for_empty(top)[..., None]))
+    shift = lowest_for_empty(top)[..., None]
+    return top, jnp.exp(logits - shift if are_rounded else minus_top(logits, shift))
 
 
 @_exponentiate.defjvp
-def _exponentiate_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    top, values, total = Exponentials.of(*primals)
+def _exponentiate_jvp(are_rounded: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    top, values, total = Exponentials.of(*primals, are_rounded=are_rounded)
     anchor, relative = from_dominant_key(*tangents, values > DOMINANT_ABOVE * total[..., None])
     return (top, values), (anchor[..., 0], values * relative)

@@ -39,7 +39,9 @@ def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
 def _plain(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
     """Scaling the queries and dividing the output spares two passes over the logits."""
     logits = scorers.dot(query, key)
-    row = Exponentials.of(logits if mask is None else jnp.where(mask, logits, -jnp.inf))
+    logits = logits if mask is None else jnp.where(mask, logits, -jnp.inf)
+    # With a head size of 1 the product is a multiplication, which a compiler may fuse with what follows.
+    row = Exponentials.of(logits, are_rounded=query.shape[-1] > 1)
     mixed = batched_product(row.values, repeat_heads(value, query.shape[2]).swapaxes(1, 2), logits.dtype)
     # A row's top key weighs 1, so only an empty row has a total under a half.
     return (mixed / jnp.maximum(row.total, 0.5)[..., None]).swapaxes(1, 2)

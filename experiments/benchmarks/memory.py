@@ -44,6 +44,15 @@ def additive_attention(length: int) -> None:
     _backward(output, (1, length, 1, 256))
 
 
+def gradient_probe(length: int) -> None:
+    # Imported here, so that the other attention cases do not pay for Flax.
+    from attention_jax import probes
+    from experiments.benchmarks.probes import one_layer
+
+    loss, *arguments = one_layer(length)
+    jax.block_until_ready(jax.jit(probes.value_and_grad(loss))(*arguments))
+
+
 def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
     inputs = [jax.random.normal(rng, shape) for rng in jax.random.split(jax.random.key(0), 3)]
     jax.block_until_ready(jax.jit(jax.grad(lambda *inputs: (fn(*inputs) ** 2).sum(), (0, 1, 2)))(*inputs))
@@ -51,7 +60,6 @@ def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
 
 def first_batch(folder: str) -> float:
     """Seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
-    # Imported here, so that the attention cases do not pay for Flax.
     from attention_jax.data import DataConfig, batches, corpus
     from attention_jax.training import Config, inputs
 
@@ -76,6 +84,7 @@ def repeated_corpus(copies: int) -> list[str]:
 def main() -> None:
     length = 64 if SMOKE.value else 2048
     rows = [[f"Additive attention, {length}², A = 256", f"{peak_gigabytes(additive_attention, length)[0]:.2f}", "-"]]
+    rows += [[f"A gradient probe, 8 heads × {8 * length}", f"{peak_gigabytes(gradient_probe, 8 * length)[0]:.2f}", "-"]]
     rows += [repeated_corpus(copies) for copies in ((1,) if SMOKE.value else (1, 10, 35))]
     print_machine()
     print_table(["Case", "Peak, GB", "Seconds"], rows)

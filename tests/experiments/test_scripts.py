@@ -23,6 +23,11 @@ def test_the_attention_benchmark():
     assert float(rows[0]["With statistics ÷ without"]) > 0
 
 
+def test_the_probes_benchmark():
+    rows = table(run("benchmarks.probes", "--smoke", "--rounds=1"))
+    assert [row["Model"] for row in rows] == ["One attention layer", "Decoder, 2 layers"]
+
+
 def test_the_training_benchmark():
     pytest.importorskip("torch")
     rows = table(run("benchmarks.training", "--smoke", "--rounds=1", "--nocompile"))
@@ -33,7 +38,7 @@ def test_the_memory_benchmark(tmp_path):
     for name in ("train.en", "train.fr", "val.en", "val.fr"):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(b"a b c\nd e\n"))
     rows = table(run("benchmarks.memory", "--smoke", f"--data={tmp_path}"))
-    assert [float(row["Peak, GB"]) > 0 for row in rows] == [True, True]
+    assert [float(row["Peak, GB"]) > 0 for row in rows] == [True] * 3
 
 
 def test_alignment_is_reported_on_the_sentences_not_chosen_on(tiny_run, tmp_path):
