@@ -18,3 +18,7 @@ def run(name, *options):
 @pytest.mark.parametrize("axes", ["automatic", "explicit", "manual"])
 def test_on_four_devices(axes):
     assert "skipped" not in run("four_devices.py", "-k", axes)
+
+
+def test_programs_of_an_accelerators_size_are_partitioned():
+    assert "skipped" not in run("accelerator_sizes.py")
