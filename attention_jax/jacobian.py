@@ -19,6 +19,10 @@ from attention_jax.numerics import divide_or_zero, is_top, safe_norm, safe_sqrt
 
 __all__ = ["matrix", "norm", "softmax_jacobian", "softmax_jacobian_norm", "softmax_vjp", "vjp"]
 
+# Compiled, so that `jax.debug_infs` does not see the -inf of hidden keys.
+_visible_logits = jax.jit(rows.visible_logits)
+_weights_and_sink = jax.jit(smooth.weights_and_sink)
+
 
 def softmax_jacobian(weights: ArrayLike) -> Array:
     """diag(p) - ppᵀ for softmax weights p. [..., S] -> [..., S, S]."""
@@ -124,12 +128,12 @@ def norm_from_sums(top: Array, rest: Array, squares: Array, cubes: Array) -> Arr
 
 def _factorize(normalizer: Callable[..., Array], logits: Array, mask: ArrayLike | None) -> _Factors | None:
     function, options = unwrap_partial(normalizer)
-    finite, visible = rows.visible_logits(logits, mask)
+    finite, visible = _visible_logits(logits, check_mask(mask, logits.shape))
     match function:
         case normalizers.softmax | normalizers.straight_through:
             return _Factors(normalizers.softmax(logits, mask))
         case normalizers.softmax_with_sink:
-            return _Factors(*smooth.weights_and_sink(logits, mask, options.get("sink_logit", 0.0)))
+            return _Factors(*_weights_and_sink(logits, visible, options.get("sink_logit", 0.0)))
         case normalizers.scalable_softmax:
             gain = smooth.length_gain(finite, visible, options.get("strength", 1.0))
             return _Factors(normalizer(logits, mask), gain=gain)
@@ -156,4 +160,4 @@ def _map_rows(
     weights, pull_back = jax.vjp(lambda z: normalizer(z, check_mask(mask, logits.shape)), logits)
     keys = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     indices = jnp.arange(logits.shape[-1])
-    return jax.lax.map(lambda i: summarize(pull_back((keys == i).astype(weights.dtype))[0]), indices)
+    return jax.lax.map(lambda i: summarize(pull_back(jnp.zeros_like(weights) + (keys == i))[0]), indices)

@@ -50,9 +50,14 @@ def out_sharding(x: Array, *axes: Any) -> NamedSharding | None:
     return NamedSharding(mesh, PartitionSpec(*axes)) if mesh.explicit_axes else None
 
 
-def sharded_like(x: Array, like: Array) -> Array:
-    """`x` on the explicit axes of `like`."""
-    sharding = out_sharding(x, *explicit_axes(like))
+def sharding_of(x: Array) -> NamedSharding | None:
+    """The `out_sharding` for a result that lies where `x` does."""
+    return out_sharding(x, *explicit_axes(x))
+
+
+def resharded(x: Array, *axes: Any) -> Array:
+    """`x` on these explicit axes. With none it is whole on every device."""
+    sharding = out_sharding(x, *axes)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 

@@ -67,7 +67,7 @@ def relative_buckets(
     far = np.minimum(exact + (growth * (per_side - exact) + 1e-9).astype(int), per_side - 1)
     table = jnp.asarray(np.where(distances < exact, distances, far))
     distance = jnp.clip(jnp.abs(relative) if bidirectional else -relative, 0, max_distance)
-    buckets = table.at[distance].get(out_sharding=meshes.out_sharding(distance, *meshes.explicit_axes(distance)))
+    buckets = table.at[distance].get(out_sharding=meshes.sharding_of(distance))
     return buckets + per_side * (relative > 0) if bidirectional else buckets
 
 

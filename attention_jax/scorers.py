@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from attention_jax import meshes
 from attention_jax.conventions import Scorer, check_query_and_key, is_concrete, repeat_heads, wide_type, widen
 from attention_jax.numerics import divide_or_zero
 from attention_jax.products import batched_product
@@ -129,7 +130,7 @@ def _project(name: str, x: Array, kernel: ArrayLike | None, size: int) -> Array:
         return widen(x)
     if kernel is None or jnp.shape(kernel) != needed:
         raise ValueError(f"{name} is {None if kernel is None else jnp.shape(kernel)} but needs shape {needed}")
-    return jnp.einsum("...nh,nha->...na", widen(x), widen(kernel))
+    return jnp.einsum("...nh,nha->...na", widen(x), widen(kernel), out_sharding=meshes.sharding_of(x))
 
 
 def _unit(x: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from attention_jax import attend, attend_single_head, dot_product_attention, masks, normalizers, scorers
+from attention_jax import attend, attend_single_head, dot_product_attention, jacobian, masks, normalizers, scorers
 from tests import oracle
 
 T, F = True, False
@@ -199,5 +199,5 @@ def test_no_normalizer_shows_its_hidden_keys_to_debug_infs(name):
     logits, mask = np.array([1.0, 0.5, 2]), np.array([T, T, F])
     with jax.debug_infs(True):
         weights, pull_back = jax.vjp(lambda z: normalizer(z, mask), logits)
-        assert pull_back(np.ones(3, np.float32))[0][2] == 0
+        assert pull_back(np.ones(3, np.float32))[0][2] == jacobian.vjp(normalizer, logits, np.ones(3), mask)[2] == 0
     assert_allclose(weights, oracle.normalize(oracle.NORMALIZERS[name], logits, mask), atol=1e-6)

@@ -73,7 +73,7 @@ def look_up(table: nnx.Param, indices: Array) -> Array:
 
 def spectral_norm(kernel: Array) -> Array:
     """The largest singular value. Squaring WᵀW seven times stands in for a stored power-iteration vector."""
-    kernel = widen(kernel)
+    kernel = meshes.resharded(widen(kernel))
     gram = jax.lax.stop_gradient(kernel.T @ kernel)
     for _ in range(7):
         gram = gram / jnp.max(jnp.abs(gram))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import scorers
+from attention_jax import meshes, scorers
 from attention_jax.conventions import Normalizer, Scorer, widen
 from attention_jax.nn.layers import Dense, normal_param
 from attention_jax.nn.spec import DOT_SCORERS, NORMALIZERS, AttentionSpec
@@ -33,7 +33,7 @@ class Scoring(nnx.Module):
         scorer: Scorer
         if spec.scorer in (*DOT_SCORERS, "general"):
             if self.kernel is not None:
-                query = jnp.einsum("btnh,nhk->btnk", query, self.kernel[...])
+                query = jnp.einsum("btnh,nhk->btnk", query, self.kernel[...], out_sharding=meshes.sharding_of(query))
             if learned is not None:
                 query = query * learned[None, None, :, None].astype(query.dtype)
             scale = {"scaled_dot": size**-0.5, "mup_dot": 1 / size}.get(str(spec.scorer), 1.0)

@@ -39,7 +39,8 @@ def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.
                 raise _cannot_gather("shard_map")
             output, amounts = measuring.attend_and_tally(query, key, value, request)
             is_running = jnp.arange(len(zeros[path]))[:, None, None] == index
-            totals[path][...] += meshes.sharded_like(jnp.where(is_running, amounts[None], 0), zeros[path])
+            amounts = jnp.where(is_running, amounts[None], 0)
+            totals[path][...] += meshes.resharded(amounts, *meshes.explicit_axes(zeros[path]))
             reached.add(path)
             return output
 
@@ -75,7 +76,9 @@ def attention_maps(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str,
                     f"{path} runs under vmap, shard_map, remat or grad, from which its weights cannot be returned; "
                     "apply that transformation outside attention_maps, or use observe"
                 )
-            output, weights = attend_densely(query, key, value, request)
+            # Without `jit`, the -inf of hidden keys is out in the open.
+            with jax.debug_infs(False):
+                output, weights = attend_densely(query, key, value, request)
             calls.setdefault(path, []).append((index, weights))
             return output
 

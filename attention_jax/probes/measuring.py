@@ -82,7 +82,9 @@ def _blockwise_problem(query: Array, key: Array, value: Array, request: Request)
 
 def _rows_of(logits: Array, mask: Array | None, request: Request) -> Rows:
     """The Jacobian is that of the request's own normalizer, before any dropout."""
-    return _for_tally(Rows.from_logits(logits, mask, request.normalizer), request)
+    # The -inf of hidden keys is no fault of the model's.
+    with jax.debug_infs(False):
+        return _for_tally(Rows.from_logits(logits, mask, request.normalizer), request)
 
 
 def _for_tally(rows: Rows, request: Request) -> Rows:

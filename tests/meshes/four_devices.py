@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
-from attention_jax import attention_with_stats, dot_product_attention, masks, models, probes
+from attention_jax import attention_with_stats, dot_product_attention, masks, models, normalizers, probes
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 from attention_jax.nn import Attention, AttentionSpec, Sequences
@@ -169,14 +169,37 @@ def test_probes(layout, kind):
         assert_allclose(sites["attention"][name], expected_sites["attention"][name], rtol=0.1, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AttentionSpec("general", "entmax", alpha=2.5, sigma_reparam=True, qk_norm=True, dropout=0.1),
+        AttentionSpec("additive", lambda logits, mask: normalizers.softmax(logits, mask) ** 2, window=3),
+    ],
+    ids=["general", "additive"],
+)
+def test_other_scorers_and_normalizers_can_be_probed(layout, spec):
+    layer = Attention(spec, width=16, num_heads=4, rotary=True, rngs=nnx.Rngs(0))
+    if not layout.is_manual:
+        for kernel in (layer.query.kernel, layer.key.kernel, layer.value.kernel):
+            kernel.set_value(jax.device_put(kernel[...], NamedSharding(layout.mesh, P(None, "heads"))))
+    probed = probes.value_and_grad(lambda layer, x: layer(x, rng=jax.random.key(0)).sum())
+
+    def run(layer, x):
+        return probed(layer, x)[2]["attention"]["starved"]
+
+    with jax.set_mesh(layout.mesh):
+        run = jax.shard_map(run, in_specs=(P(), P("batch")), out_specs=P()) if layout.is_manual else run
+        assert jax.eval_shape(run, layer, jax.device_put(X, P("batch"))).shape == (4,)
+
+
 @pytest.mark.parametrize("kind", ["dense", "blockwise"])
 @pytest.mark.usefixtures("small_blocks")
 def test_manual_axes_inside_a_probe(kind):
     layout, block = Layout("manual"), Block(kind)
 
-    def loss(block, x, real, spec=lambda _: P()):
+    def loss(block, x, real):
         inner = functools.partial(block_loss, total=lambda x, axis: jax.lax.psum(x, axis) if axis == "batch" else x)
-        specs = spec(block), P("batch"), P("batch")
+        specs = P(), P("batch"), P("batch")
         return jax.shard_map(inner, mesh=layout.mesh, in_specs=specs, out_specs=P())(block, x, real)
 
     arguments = block, *jax.device_put((X, REAL), NamedSharding(layout.mesh, P("batch")))

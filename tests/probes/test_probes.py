@@ -171,3 +171,10 @@ def test_a_function_that_closed_over_the_model_is_refused(probe):
     layer = build()
     with pytest.raises(ValueError, match="closed over"):
         jax.eval_shape(probe(lambda _: loss(layer)), layer)
+
+
+@pytest.mark.parametrize("probe", [probes.observe, probes.value_and_grad, probes.attention_maps])
+def test_a_probe_that_is_not_jitted_runs_under_debug_infs(probe):
+    with jax.debug_infs(True):
+        value = probe(loss)(build())[0]
+    assert_allclose(value, loss(build()), rtol=1e-4)
