@@ -32,13 +32,12 @@ class Dense(nnx.Module):
         kernel = self.kernel[...]
         if self.gamma is not None:
             kernel = kernel * (self.gamma[...] / spectral_norm(kernel)).astype(kernel.dtype)
-        # One matrix is faster on a CPU, but merging a sharded axis into another could make the compiler gather it.
-        rows = x if meshes.may_be_sharded(x) else x.reshape(-1, x.shape[-1])
+        rows = _as_rows(x)
         *row_axes, input_axes = meshes.explicit_axes(rows)
         summed = None if input_axes is None else meshes.out_sharding(rows, *row_axes, None)
         y = jnp.matmul(rows, kernel, out_sharding=summed)
         if self.bias is not None:
-            y += jnp.expand_dims(self.bias[...], range(y.ndim - 1))
+            y += _for_each_row(self.bias, y)
         return y.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
@@ -51,13 +50,22 @@ class Norm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        y = widen(x).reshape(-1, x.shape[-1])
+        y = _as_rows(widen(x))
         if self.bias is not None:
             y -= jnp.mean(y, axis=-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.epsilon) * self.scale[...][None]
+        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.epsilon) * _for_each_row(self.scale, y)
         if self.bias is not None:
-            y += self.bias[...][None]
+            y += _for_each_row(self.bias, y)
         return y.reshape(x.shape).astype(x.dtype)
+
+
+def _as_rows(x: Array) -> Array:
+    """One matrix is faster on a CPU, but merging a sharded axis into another could make the compiler gather it."""
+    return x if meshes.may_be_sharded(x) else x.reshape(-1, x.shape[-1])
+
+
+def _for_each_row(vector: nnx.Param, rows: Array) -> Array:
+    return jnp.expand_dims(vector[...], range(rows.ndim - 1))
 
 
 def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Param:

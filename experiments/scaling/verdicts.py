@@ -81,9 +81,11 @@ def _stall(results: Results) -> Finding:
         control(above("Over 90% of its translations are distinct", unscaled["distinct"], 0.9, ".0%")),
     ]
     runs = runs.derive(arm=lambda row: f"{row['heads']}, {row['scale']}")
+    # Runs that were probed without transmission hold the older measure of starved rows.
+    older = "" if all(row.get("has_transmission") for row in runs.rows) else "\n(by the older measure)"
     panels = [
         dots(runs, "arm", "bleu", title="BLEU on Multi30k"),
-        dots(runs, "arm", "last_starved", title="Share of starved rows, last step"),
+        dots(runs, "arm", "last_starved", title=f"Share of starved rows, last step{older}"),
         dots(toy, "scale", "accuracy", title="The toy's accuracy"),
     ]
     return Finding(8, "Unscaled, training stalls though outputs look normal.", panels, checks)
