@@ -4,9 +4,10 @@ This top level needs only JAX. Layers are in `attention_jax.nn`, and probes in `
 """
 
 from attention_jax import gradient_flow, jacobian, masks, normalizers, positions, scorers, stats
-from attention_jax.composition import attend, attend_single_head, mix
+from attention_jax._core.composition import attend, attend_single_head, mix
 from attention_jax.fused import attention_with_stats, dot_product_attention
-from attention_jax.version import __version__
+
+__version__ = "0.1.0"
 
 __all__ = [
     "__version__",

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import composition, jacobian, normalizers, scorers
-from attention_jax.conventions import (
+from attention_jax import jacobian, normalizers, scorers
+from attention_jax._core import composition
+from attention_jax._core.conventions import (
     Normalizer,
     check_query_and_key,
     check_value,
@@ -16,7 +17,7 @@ from attention_jax.conventions import (
     repeat_heads,
     widen,
 )
-from attention_jax.numerics import safe_norm
+from attention_jax._core.numerics import safe_norm
 from attention_jax.stats.rows import RowGradients, centered_norm
 
 __all__ = ["Backward", "RowNorms", "backward"]

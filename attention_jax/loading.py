@@ -8,11 +8,12 @@ from typing import Any
 from flax import nnx
 
 from attention_jax import models
+from attention_jax.config import settings
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.nn import AttentionSpec
-from attention_jax.training import Config, settings
-from attention_jax.training.workdir import Workdir
+from attention_jax.runs.workdir import Workdir
+from attention_jax.training import Config
 
 __all__ = ["load"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import check_boolean
+from attention_jax._core.conventions import check_boolean
 
 __all__ = ["causal", "combine", "local", "padding", "segments", "window"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import meshes
-from attention_jax.conventions import as_float, wide_type
+from attention_jax._core import meshes
+from attention_jax._core.conventions import as_float, wide_type
 
 __all__ = ["alibi", "relative_buckets", "rotary", "sinusoidal"]
 

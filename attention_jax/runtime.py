@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from attention_jax.user_cache import cache_folder
+from attention_jax._io.user_cache import cache_folder
 
 __all__ = ["configure"]
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import meshes
-from attention_jax.conventions import Scorer, check_query_and_key, is_concrete, repeat_heads, wide_type, widen
-from attention_jax.numerics import divide_or_zero
-from attention_jax.products import batched_product
+from attention_jax._core import meshes
+from attention_jax._core.conventions import Scorer, check_query_and_key, is_concrete, repeat_heads, wide_type, widen
+from attention_jax._core.numerics import divide_or_zero
+from attention_jax._core.products import batched_product
 
 __all__ = ["additive", "cosine", "dot", "general", "pairwise", "scaled_dot", "soft_capped"]
 

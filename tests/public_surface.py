@@ -11,9 +11,10 @@ from flax import nnx
 
 from attention_jax import models
 from attention_jax.cli.main import COMMANDS
+from attention_jax.config import settings
+from attention_jax.models.sequence_model import named_leaves
 from attention_jax.nn import spec
-from attention_jax.nn.parameters import named_leaves
-from attention_jax.training import Config, load_config, settings
+from attention_jax.training import Config, load_config
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = dict.fromkeys(("learn_temperature", "learn_normalizer", "qk_norm", "sigma_reparam", "output_gate"), True)

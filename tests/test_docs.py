@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from attention_jax.config.settings import to_settings
 from attention_jax.training import Config
-from attention_jax.training.settings import to_settings
 from tests.public_surface import public_modules
 
 ROOT = Path(__file__).parents[1]

@@ -8,9 +8,11 @@ import pytest
 
 from attention_jax import training
 from attention_jax.cli.main import main
+from attention_jax.config.settings import from_settings
 from attention_jax.loading import load
+from attention_jax.runs.workdir import FORMAT_VERSION
+from tests.commands import report_of
 from tests.public_surface import surface
-from tests.runs import report_of
 
 HERE = Path(__file__).parent
 # These were written once, by the version that introduced their format. Never write them again.
@@ -25,7 +27,7 @@ def test_the_public_surface_is_pinned():
 
 
 def test_the_current_format_has_a_stored_run():
-    assert f"format_{training.provenance.FORMAT_VERSION}" in {run.parent.name for run in STORED_RUNS}
+    assert f"format_{FORMAT_VERSION}" in {run.parent.name for run in STORED_RUNS}
 
 
 @stored_runs
@@ -43,7 +45,7 @@ def test_a_stored_run_resumes_as_it_would_have(run, tmp_path):
     overrides = json.loads((run / "run.json").read_text(encoding="utf-8"))["config"] | {
         "training.steps": expected["step"]
     }
-    training.train(training.settings.from_settings(overrides), copy)
+    training.train(from_settings(overrides), copy)
     *earlier, last = training.read_metrics(copy)
     assert earlier == training.read_metrics(run)
     assert {name: last[name] for name in expected} == pytest.approx(expected, rel=1e-3)

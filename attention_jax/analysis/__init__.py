@@ -3,8 +3,7 @@
 from attention_jax.analysis.alignment import alignment_error_rate, choose_alignment, parse_links, word_alignment
 from attention_jax.analysis.faithfulness import adversarial_weights, importance
 from attention_jax.analysis.interventions import intervene, intervention_effect
-from attention_jax.analysis.rollout import rollout
-from attention_jax.analysis.sinks import find_sinks, sink_mass
+from attention_jax.analysis.maps import find_sinks, rollout, sink_mass
 from attention_jax.analysis.tracing import Trace, trace
 
 __all__ = [

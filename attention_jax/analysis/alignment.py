@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from attention_jax.analysis.tracing import Trace
-from attention_jax.analysis.words import merge_words
+from attention_jax.analysis.tracing import Trace, merge_words
 from attention_jax.errors import InputError
 
 # (source word, target word), counted from 0.

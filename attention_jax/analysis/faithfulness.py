@@ -10,14 +10,14 @@ import optax
 from jax import Array
 
 from attention_jax import probes
-from attention_jax.analysis.predictions import log_probabilities, total_variation
+from attention_jax._io.progress import progress_bar
+from attention_jax.analysis.interventions import log_probabilities, total_variation
 from attention_jax.analysis.tracing import Trace
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request
 from attention_jax.probes.sites import find_sites, with_edits
-from attention_jax.progress import progress_bar
 
 _ADVERSARY_RATE, _ADVERSARY_PENALTY = 0.1, 20.0
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from attention_jax import normalizers
-from attention_jax.analysis.predictions import log_probabilities, total_variation
 from attention_jax.analysis.tracing import Trace
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
+from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request
 from attention_jax.probes.sites import find_sites, with_edits
 
@@ -77,3 +77,13 @@ def _permute(weights: Array, visible: Array, seed: int) -> Array:
     shuffled = jnp.argsort(jnp.where(visible, jax.random.uniform(jax.random.key(seed), weights.shape), 2), axis=-1)
     ranks = jnp.argsort(jnp.argsort(~visible, axis=-1, stable=True), axis=-1)
     return jnp.take_along_axis(weights, jnp.take_along_axis(shuffled, ranks, axis=-1), axis=-1)
+
+
+@jax.jit
+def log_probabilities(model: SequenceModel, source: Sequences | None, inputs: Sequences) -> Array:
+    """[T,V], for a batch of one."""
+    return jax.nn.log_softmax(model(source, inputs)[0])
+
+
+def total_variation(log_p: Array, log_q: Array) -> Array:
+    return jnp.sum(jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)), axis=-1) / 2

@@ -1,24 +1,40 @@
-"""Running a model on a sentence, and keeping every attention map with its tokens."""
+"""Running a model on a sentence, and keeping every attention map with its tokens and words."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from attention_jax import probes
-from attention_jax.analysis.words import join_words, merge_words
-from attention_jax.data.text import tidy
+from attention_jax._io.progress import progress_bar
+from attention_jax._io.text import tidy
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from attention_jax.probes.names import site_kind
 from attention_jax.probes.sites import find_sites
-from attention_jax.progress import progress_bar
 
 MAX_WEIGHTS = 2**24
 _MOST_IN_BATCH = 16
+
+
+def word_indices(tokens: Sequence[str]) -> np.ndarray:
+    """The number of the word that each token belongs to."""
+    return np.cumsum([index > 0 and token[:1].isspace() for index, token in enumerate(tokens)])
+
+
+def join_words(tokens: Sequence[str]) -> list[str]:
+    groups = itertools.groupby(zip(word_indices(tokens), tokens, strict=True), key=lambda pair: pair[0])
+    return ["".join(token for _, token in group).strip() for _, group in groups]
+
+
+def merge_words(weights: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
+    """Tokens to words on the last two axes. A word's keys are summed and its queries averaged: rows keep their sum."""
+    to_rows, to_columns = (np.eye(words[-1] + 1)[words] for words in map(word_indices, (rows, columns)))
+    return (to_rows / to_rows.sum(axis=0)).T @ weights @ to_columns
 
 
 @dataclasses.dataclass(frozen=True)

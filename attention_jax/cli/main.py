@@ -6,17 +6,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from attention_jax import runtime
-from attention_jax.cli import model_commands, study_commands, training_commands
+from attention_jax import __version__, runtime
+from attention_jax.cli import model_commands, training_commands
 from attention_jax.cli.flags import Command
 from attention_jax.errors import InputError, unknown
-from attention_jax.version import __version__
 
 _DATA = "config data source target encoding set"
 _MODEL = "prefix beam checkpoint set encoding"
 COMMANDS = {
-    "study scaling": Command(study_commands.study_scaling, "workdir", f"{_DATA} seeds"),
-    "study saturation": Command(study_commands.study_saturation, "workdir", "seed"),
+    "study scaling": Command(training_commands.study_scaling, "workdir", f"{_DATA} seeds"),
+    "study saturation": Command(training_commands.study_saturation, "workdir", "seed"),
     "train": Command(training_commands.train, "workdir", f"{_DATA} coordinator processes process_id"),
     "translate": Command(model_commands.translate, "model", f"input {_MODEL} length_penalty max_tokens n_best"),
     "evaluate": Command(

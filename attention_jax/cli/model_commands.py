@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
+from attention_jax._io.storage import to_json
 from attention_jax.errors import InputError, check_choice
-from attention_jax.storage import to_json
 
 if TYPE_CHECKING:
     from attention_jax.decoding import Translator
@@ -57,14 +57,14 @@ def inspect(flags: FlagValues) -> None:
 
 
 def _load(flags: FlagValues) -> "Translator":
+    from attention_jax.config.settings import parse_assignments
     from attention_jax.loading import load
-    from attention_jax.training.settings import parse_assignments
 
     return load(flags.model, parse_assignments(flags.set), checkpoint=flags.checkpoint)
 
 
 def _read(name: str, encoding: str | None) -> list[str]:
-    from attention_jax.data import text
+    from attention_jax._io import text
 
     if name == "-":
         return text.split_lines(text.decode_stream(sys.stdin.buffer, "standard input", encoding))

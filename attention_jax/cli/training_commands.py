@@ -1,11 +1,17 @@
-"""The subcommands that train, and that report on training. Each imports what it needs, so `--help` is quick."""
+"""The subcommands that train and that report on training. Each imports what it needs, so `--help` is quick."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jax
 from absl.flags import FlagValues
 
-from attention_jax.cli.config_flags import config_from, study_settings
+from attention_jax._io.storage import exclusive, to_json, write_atomically
 from attention_jax.errors import InputError
-from attention_jax.storage import to_json
+
+if TYPE_CHECKING:
+    from attention_jax.training import Config
 
 
 def train(flags: FlagValues) -> None:
@@ -14,8 +20,8 @@ def train(flags: FlagValues) -> None:
 
     from attention_jax import training
     from attention_jax.data.corpus import load_corpus
+    from attention_jax.runs.workdir import Workdir
     from attention_jax.training.evaluation import score_validation
-    from attention_jax.training.workdir import Workdir
 
     directory = Workdir(flags.workdir)
     if study_settings(flags.workdir):
@@ -31,7 +37,7 @@ def train(flags: FlagValues) -> None:
 def report(flags: FlagValues, *workdirs: str) -> None:
     """Draw any runs side by side."""
     from attention_jax.report.runs import write_runs_report
-    from attention_jax.studies.runs import summarize_runs
+    from attention_jax.runs.curves import summarize_runs
 
     write_runs_report(summarize_runs(workdirs), flags.output)
 
@@ -49,3 +55,68 @@ def _join_processes(flags: FlagValues) -> None:
     jax.distributed.initialize(
         flags.coordinator, flags.processes, flags.process_id, coordinator_bind_address=flags.coordinator
     )
+
+
+def config_from(flags: FlagValues, default: str | dict[str, Any]) -> "Config":
+    """Without --config, a work directory's own settings are the base, so that resuming needs no other flag."""
+    from attention_jax.config import settings
+
+    base = flags.config or default
+    merged = base if isinstance(base, dict) else settings.read_settings(base)
+    path = os.path.abspath(flags.data) if flags.data and flags.source and os.path.exists(flags.data) else flags.data
+    given = {
+        "data.path": path,
+        "data.source": flags.source,
+        "data.target": flags.target,
+        "data.encoding": flags.encoding,
+    }
+    merged |= {key: value for key, value in given.items() if value is not None} | settings.parse_assignments(flags.set)
+    if (flags.source or flags.target) and merged.get("data.path", "grammar") == "grammar":
+        raise InputError("--source and --target need --data, the corpus that has them")
+    return settings.from_settings(merged)
+
+
+def study_settings(workdir: str) -> dict[str, Any] | None:
+    """The settings of a scaling study that was begun in this folder: those of its first scaled run."""
+    from attention_jax.runs.workdir import Workdir
+
+    runs = [run.settings() for run in Workdir(workdir).study_runs("scaled")]
+    return min(runs, key=lambda settings: settings["training.seed"], default=None)
+
+
+def study_scaling(flags: FlagValues) -> None:
+    """Train with and without 1/√d, probing every head; write report.html and results.json."""
+    from attention_jax import studies
+
+    begun = study_settings(flags.workdir)
+    if not begun and Path(flags.workdir, "results.json").exists():
+        raise InputError(f"{flags.workdir} holds other results; choose another work directory")
+    config = config_from(flags, begun or ("study" if flags.source else "study_generated"))
+    results = studies.scaling_study(config, flags.workdir, seeds=flags.seeds)
+
+    from attention_jax.report import scaling
+
+    _publish(results, Path(flags.workdir), scaling.write_scaling_report, scaling.summary_table)
+    print("", *results["findings"], *scaling.warnings(results), sep="\n")
+
+
+def study_saturation(flags: FlagValues) -> None:
+    """Test seven claims about 1/√d at initialization, with no training; write the same two files."""
+    from attention_jax import studies
+    from attention_jax.report import saturation
+    from attention_jax.runs.workdir import Workdir
+
+    folder = Path(flags.workdir)
+    if Workdir(folder).holds_run() or study_settings(flags.workdir):
+        raise InputError(f"{folder} holds other results; choose another work directory")
+    with exclusive(folder):
+        results = studies.saturation_study(seed=flags.seed)
+        _publish(results, folder, saturation.write_saturation_report, saturation.summary_table)
+
+
+def _publish(results: dict[str, Any], folder: Path, write_report: Any, summary_table: Any) -> None:
+    from attention_jax.report.page import as_text
+
+    write_atomically(folder / "results.json", to_json(results))
+    write_report(results, folder)
+    print(as_text(summary_table(results)), f"\nReport: {folder / 'report.html'}", sep="\n")

@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from attention_jax._io.text import missing_file, read_lines, tidy
 from attention_jax.data import multi30k, tasks
 from attention_jax.data.config import DataConfig
 from attention_jax.data.tables import Row, read_table
-from attention_jax.data.text import missing_file, read_lines, tidy
 from attention_jax.errors import InputError
 
 _HELD_OUT_OF_TABLE = 1000

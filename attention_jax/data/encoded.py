@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attention_jax._io.tokenizer import MAX_PIECE_CHARACTERS, Tokenizer
 from attention_jax.data.config import DataConfig
 from attention_jax.data.corpus import Split
-from attention_jax.data.tokenizer import MAX_PIECE_CHARACTERS, Tokenizer
 from attention_jax.errors import InputError
 
 _CHUNK = 20_000

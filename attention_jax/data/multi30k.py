@@ -6,9 +6,9 @@ import logging
 import urllib.request
 from pathlib import Path
 
+from attention_jax._io.storage import write_atomically
+from attention_jax._io.user_cache import cache_folder
 from attention_jax.errors import InputError, check_choice
-from attention_jax.storage import write_atomically
-from attention_jax.user_cache import cache_folder
 
 BASE_URL = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw"
 SHA256 = {

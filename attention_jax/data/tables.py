@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from attention_jax.data.text import read_text, split_lines, tidy
+from attention_jax._io.text import read_text, split_lines, tidy
 from attention_jax.errors import InputError, unknown
 
 # A line number, a source and a target.

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attention_jax.data.text import tidy
-from attention_jax.data.tokenizer import Tokenizer
+from attention_jax._io.progress import progress_bar
+from attention_jax._io.text import tidy
+from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding import beam as beam_search
 from attention_jax.decoding import pool
 from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
-from attention_jax.progress import progress_bar
 
 MAX_BEAM = 256
 _CONTINUATION_TOKENS = 32

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import meshes
+from attention_jax._core import meshes
+from attention_jax._core.numerics import Exponentials, ratio_to
+from attention_jax._core.products import matmul
 from attention_jax.fused import recompute
 from attention_jax.fused.problem import Problem
 from attention_jax.fused.tiling import Block, Corner, Tiling, for_product, put
-from attention_jax.numerics import Exponentials, ratio_to
-from attention_jax.products import matmul
 from attention_jax.stats.row_sums import Detail, Measured
 
 

@@ -5,11 +5,12 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import composition, masks, normalizers, scorers
-from attention_jax.conventions import Scorer, repeat_heads
+from attention_jax import masks, normalizers, scorers
+from attention_jax._core import composition
+from attention_jax._core.conventions import Scorer, repeat_heads
+from attention_jax._core.numerics import Exponentials
+from attention_jax._core.products import batched_product
 from attention_jax.fused.problem import Problem
-from attention_jax.numerics import Exponentials
-from attention_jax.products import batched_product
 from attention_jax.stats.row_sums import Detail, Measured
 
 

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from attention_jax import meshes
+from attention_jax._core import meshes
 from attention_jax.errors import check_choice
 from attention_jax.fused import blockwise, cudnn, dense
 from attention_jax.fused.problem import Problem

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax import conventions, masks, scorers
-from attention_jax.products import current_precision
+from attention_jax import masks, scorers
+from attention_jax._core import conventions
+from attention_jax._core.products import current_precision
 from attention_jax.stats.rows import RowGradients
 
 

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import meshes
+from attention_jax._core import meshes
+from attention_jax._core.numerics import DOMINANT_ABOVE, divide_or_zero, lowest_for_empty, minus_top, ratio_to
+from attention_jax._core.products import matmul
 from attention_jax.fused.problem import Problem
 from attention_jax.fused.tiling import Block, Corner, Tiling, add, for_product, put
-from attention_jax.numerics import DOMINANT_ABOVE, divide_or_zero, lowest_for_empty, minus_top, ratio_to
-from attention_jax.products import matmul
 from attention_jax.stats.row_sums import GradientSums
 from attention_jax.stats.rows import RowGradients
 

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attention_jax import composition, masks, meshes
-from attention_jax.conventions import repeat_heads
+from attention_jax import masks
+from attention_jax._core import composition, meshes
+from attention_jax._core.conventions import repeat_heads
+from attention_jax._core.products import matmul
 from attention_jax.fused.problem import Problem
-from attention_jax.products import matmul
 
 Carry = TypeVar("Carry")
 # The first example and head of a tile, or the first query and key of a block.

@@ -3,11 +3,12 @@
 import abc
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax.conventions import widen
+from attention_jax._core.conventions import widen
 from attention_jax.models.config import ModelConfig
 from attention_jax.nn import Sequences
 from attention_jax.nn.layers import look_up, normal_param
@@ -61,3 +62,11 @@ class SequenceModel(nnx.Module):
     @abc.abstractmethod
     def reorder(self, state: Any, parents: Array) -> Any:
         """Lets hypothesis k of each sentence continue from its hypothesis `parents[b, k]`."""
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Names such as "encoder.blocks.0.mlp.up.kernel", which do not depend on how Flax wraps a parameter."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

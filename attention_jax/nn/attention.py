@@ -9,12 +9,11 @@ from jax import Array
 
 from attention_jax import masks
 from attention_jax import positions as position_encodings
-from attention_jax.conventions import check_mask
+from attention_jax._core.conventions import check_mask
 from attention_jax.nn.layers import Dense, Norm, dropout
 from attention_jax.nn.memory import Memory
 from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
-from attention_jax.nn.scoring import CenterPredictor, Scoring
-from attention_jax.nn.spec import AttentionSpec
+from attention_jax.nn.spec import AttentionSpec, CenterPredictor, Scoring
 from attention_jax.normalizers.wrappers import local_gaussian
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import composition, normalizers, scorers
-from attention_jax.conventions import Normalizer, Scorer, check_mask, logits_shape, repeat_heads, widen
+from attention_jax import normalizers, scorers
+from attention_jax._core import composition
+from attention_jax._core.conventions import Normalizer, Scorer, check_mask, logits_shape, repeat_heads, widen
 from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
 
 

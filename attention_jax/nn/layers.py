@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import meshes
-from attention_jax.conventions import widen
+from attention_jax._core import meshes
+from attention_jax._core.conventions import widen
 
 
 class Dense(nnx.Module):

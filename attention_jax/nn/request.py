@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import composition, masks, normalizers, scorers
-from attention_jax.conventions import Normalizer, Scorer, logits_shape, unwrap_partial
+from attention_jax import masks, normalizers, scorers
+from attention_jax._core import composition
+from attention_jax._core.conventions import Normalizer, Scorer, logits_shape, unwrap_partial
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from attention_jax import masks
-from attention_jax.conventions import is_concrete
+from attention_jax._core.conventions import is_concrete
 
 
 class Sequences(NamedTuple):

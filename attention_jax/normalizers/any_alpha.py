@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import check_mask, is_concrete, widen
+from attention_jax._core.conventions import check_mask, is_concrete, widen
+from attention_jax._core.numerics import divide_or_zero, is_top
 from attention_jax.normalizers.rows import count_visible, per_row, shifted_logits, sum_where
-from attention_jax.numerics import divide_or_zero, is_top
 
 
 def entmax(logits: ArrayLike, mask: ArrayLike | None = None, *, alpha: ArrayLike) -> Array:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import check_mask, widen
-from attention_jax.numerics import minus_top
+from attention_jax._core.conventions import check_mask, widen
+from attention_jax._core.numerics import minus_top
 
 Function = TypeVar("Function", bound=Callable[..., Array])
 

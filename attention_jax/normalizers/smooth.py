@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from attention_jax._core.numerics import DOMINANT_ABOVE, divide_or_zero, from_dominant_key, minus_top
 from attention_jax.normalizers.rows import compiled, count_visible, masked_logits, per_row, row_shift, visible_logits
-from attention_jax.numerics import DOMINANT_ABOVE, divide_or_zero, from_dominant_key, minus_top
 
 
 @compiled

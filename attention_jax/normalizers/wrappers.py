@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax import masks
-from attention_jax.conventions import Normalizer
+from attention_jax._core.conventions import Normalizer
 from attention_jax.normalizers.rows import per_row
 
 

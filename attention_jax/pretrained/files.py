@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attention_jax.data.text import read_text
+from attention_jax._io.text import read_text
 from attention_jax.errors import InputError
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from attention_jax.data.tokenizer import SubwordTokenizer, Tokenizer
+from attention_jax._io.tokenizer import SubwordTokenizer, Tokenizer
 from attention_jax.errors import InputError
 from attention_jax.pretrained.files import ModelFiles, optional_module
 

@@ -11,7 +11,7 @@ from flax import nnx
 
 from attention_jax import models
 from attention_jax.errors import InputError
-from attention_jax.nn.parameters import named_leaves
+from attention_jax.models.sequence_model import named_leaves
 
 
 class Source(NamedTuple):

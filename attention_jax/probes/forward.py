@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax import meshes
+from attention_jax._core import meshes
 from attention_jax.nn.request import Request, attend_densely
 from attention_jax.probes import measuring, sites
 from attention_jax.stats import tally

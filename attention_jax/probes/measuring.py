@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import meshes
+from attention_jax._core import meshes
+from attention_jax._core.numerics import safe_norm
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 from attention_jax.nn.request import Request, attend_densely
-from attention_jax.numerics import safe_norm
 from attention_jax.stats import tally
 from attention_jax.stats.reducers import sum_by_head
 from attention_jax.stats.rows import RowGradients, Rows, centered_norm

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
+from attention_jax._io.storage import write_atomically
 from attention_jax.report.figures import render
-from attention_jax.storage import write_atomically
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),

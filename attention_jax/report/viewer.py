@@ -12,12 +12,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attention_jax import analysis, stats
-from attention_jax.analysis.sinks import is_causal
-from attention_jax.analysis.words import word_indices
+from attention_jax._io.storage import write_atomically
+from attention_jax.analysis.maps import is_causal
+from attention_jax.analysis.tracing import word_indices
 from attention_jax.errors import check_choice
 from attention_jax.report import figures
 from attention_jax.report.page import TEMPLATES
-from attention_jax.storage import write_atomically
 
 FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
 _LEVELS = 2**15 - 1

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attention_jax import meshes
-from attention_jax.numerics import divide_or_zero
+from attention_jax._core import meshes
+from attention_jax._core.numerics import divide_or_zero
 from attention_jax.stats.spread import TOP_SHARE
 
 QUANTILE_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from attention_jax._core.numerics import Exponentials, divide_or_zero, lowest_for_empty, ratio_to, safe_sqrt
 from attention_jax.jacobian import norm_from_sums
-from attention_jax.numerics import Exponentials, divide_or_zero, lowest_for_empty, ratio_to, safe_sqrt
 
 _MAGNIFIER = 2.0**50
 _GRADIENT_MAGNIFIER = 2.0**40

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax import jacobian, normalizers
-from attention_jax.conventions import Normalizer
+from attention_jax._core.conventions import Normalizer
+from attention_jax._core.numerics import Exponentials, divide_or_zero, safe_norm
 from attention_jax.normalizers.rows import masked_logits
-from attention_jax.numerics import Exponentials, divide_or_zero, safe_norm
 from attention_jax.stats import spread
 from attention_jax.stats.row_sums import Moments, RowStats, RowSums
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import widen
-from attention_jax.numerics import divide_or_zero, is_top
+from attention_jax._core.conventions import widen
+from attention_jax._core.numerics import divide_or_zero, is_top
 
 TOP_SHARE = 0.1
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from attention_jax.conventions import check_mask, widen
-from attention_jax.numerics import divide_or_zero
+from attention_jax._core.conventions import check_mask, widen
+from attention_jax._core.numerics import divide_or_zero
 from attention_jax.stats.reducers import (
     CONCENTRATION,
     HISTOGRAM,

@@ -8,7 +8,7 @@ from jax import Array
 
 from attention_jax.decoding import Translator
 from attention_jax.models import SequenceModel
-from attention_jax.nn.parameters import named_leaves
+from attention_jax.models.sequence_model import named_leaves
 from attention_jax.probes.names import in_layer_order
 from attention_jax.training.step import Examination
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from attention_jax._io.text import tidy
 from attention_jax.data.corpus import Corpus, check_same_count
-from attention_jax.data.text import tidy
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 

@@ -11,24 +11,22 @@ from typing import Any
 
 import jax
 
+from attention_jax._io.progress import progress_bar
+from attention_jax._io.storage import exclusive
+from attention_jax._io.tokenizer import SubwordTokenizer
+from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batch, Cursor
 from attention_jax.data.corpus import Corpus, load_corpus
 from attention_jax.data.encoded import without_huge_lines
-from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
-from attention_jax.progress import progress_bar
-from attention_jax.storage import exclusive
-from attention_jax.training.checkpoints import Progress
-from attention_jax.training.config import Config
-from attention_jax.training.devices import Devices
+from attention_jax.runs.checkpoints import Progress
+from attention_jax.runs.metrics_log import MetricsLog, summary_writer
+from attention_jax.runs.workdir import Workdir
 from attention_jax.training.divergence import Diverged, describe_origin, first_failure
-from attention_jax.training.inputs import learn_vocabulary, make_batcher
-from attention_jax.training.learner import Learner
-from attention_jax.training.metrics_log import MetricsLog, summary_writer
+from attention_jax.training.learner import Devices, Learner, learn_vocabulary, make_batcher
 from attention_jax.training.signals import Interrupted, deferred_signals
 from attention_jax.training.step import Examination, StepResult
-from attention_jax.training.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from attention_jax.config.schema import TrainingConfig
 from attention_jax.models import SequenceModel
 from attention_jax.probes.sites import find_sites
-from attention_jax.training.config import TrainingConfig
 
 
 def schedule(config: TrainingConfig, peak: ArrayLike) -> optax.Schedule:

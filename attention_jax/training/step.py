@@ -9,11 +9,11 @@ import optax
 from jax import Array
 
 from attention_jax import probes
+from attention_jax.config.schema import Config, TrainingConfig
 from attention_jax.data.batches import Batch
 from attention_jax.models import SequenceModel
-from attention_jax.probes.projections import with_projection_norms
+from attention_jax.probes.gradients import with_projection_norms
 from attention_jax.training import optimizer as optimizers
-from attention_jax.training.config import Config, TrainingConfig
 from attention_jax.training.loss import summed_loss
 
 

@@ -61,11 +61,11 @@ def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
 def first_batch(folder: str) -> float:
     """Seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
     from attention_jax.data import DataConfig, batches, corpus
-    from attention_jax.training import Config, inputs
+    from attention_jax.training import Config, learner
 
     config, start = Config(data=DataConfig(folder, "en", "fr")), time.perf_counter()
     split = corpus.load_corpus(config.data).train
-    batcher = inputs.make_batcher(split, inputs.learn_vocabulary(split, config), config)
+    batcher = learner.make_batcher(split, learner.learn_vocabulary(split, config), config)
     next(batcher.stream(0, batches.Cursor()))
     return time.perf_counter() - start
 

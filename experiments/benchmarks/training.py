@@ -15,9 +15,7 @@ from attention_jax import runtime
 from attention_jax.data.batches import Batcher, Cursor
 from attention_jax.data.corpus import load_corpus
 from attention_jax.training import Config, load_config
-from attention_jax.training.devices import Devices
-from attention_jax.training.inputs import learn_vocabulary, make_batcher
-from attention_jax.training.learner import Learner
+from attention_jax.training.learner import Devices, Learner, learn_vocabulary, make_batcher
 from experiments.benchmarks import torch_peers
 from experiments.harness import corpora
 from experiments.harness.launch import SMOKE, launch

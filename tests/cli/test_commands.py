@@ -7,7 +7,7 @@ import pytest
 from attention_jax.cli.main import COMMANDS, main
 from attention_jax.loading import load
 from attention_jax.report import write_scaling_report
-from tests.runs import set_flags
+from tests.commands import set_flags
 
 
 @pytest.fixture

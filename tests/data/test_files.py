@@ -6,7 +6,8 @@ import unicodedata
 
 import pytest
 
-from attention_jax.data import DataConfig, read_lines, text
+from attention_jax._io import text
+from attention_jax.data import DataConfig, read_lines
 from attention_jax.data.corpus import load_corpus
 from attention_jax.data.tables import read_table
 from attention_jax.errors import InputError

@@ -21,9 +21,9 @@ from experiments.harness.lab import Lab, levels
 from experiments.harness.table import Table
 from experiments.maps.words import word_class, word_of_each
 from experiments.remedies.verdicts import sensitivity
+from tests.commands import start, tree_of
 from tests.conftest import TINY
 from tests.public_surface import ROOT, public_modules
-from tests.runs import start, tree_of
 
 
 @pytest.mark.parametrize("name", findings.RESULTS)

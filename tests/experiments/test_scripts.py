@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.runs import finish, start
+from tests.commands import finish, start
 
 
 def run(script, *flags):

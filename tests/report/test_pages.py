@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from attention_jax import analysis, report, training
 from attention_jax.cli.main import main
-from tests.runs import report_of
+from tests.commands import report_of
 
 HOSTILE = ["</s>", "<script>alert(1)</script>", "</script><img src=x onerror=alert(2)>", "$x^$", "{{7*7}}"]
 SOURCE, OUTPUTS = [" re", "d", *(f" {text}" for text in HOSTILE)], [" rou", "ge", " </s>"]

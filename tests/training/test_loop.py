@@ -12,13 +12,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import normalizers, training
+from attention_jax._io.storage import exclusive
 from attention_jax.errors import InputError
 from attention_jax.loading import load
-from attention_jax.storage import exclusive
-from attention_jax.training import checkpoints, divergence
+from attention_jax.runs import checkpoints
+from attention_jax.training import divergence
 from attention_jax.training.learner import Learner
 from attention_jax.training.step import Examination
-from tests.runs import assert_same_run, report_of, stored, tree_of
+from tests.commands import assert_same_run, report_of, stored, tree_of
 
 
 def before_step(monkeypatch, number, action):

@@ -9,14 +9,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import training
-from tests.runs import assert_same_run, finish, set_flags, start, stored
+from tests.commands import assert_same_run, finish, set_flags, start, stored
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares processes on CPUs")
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from attention_jax.cli.main import main
-from attention_jax.training import checkpoints
+from attention_jax.runs import checkpoints
 
 def sync(path):
     if (path.parent.parent / "3").exists():

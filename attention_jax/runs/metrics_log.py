@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from attention_jax._io.storage import to_json
 from attention_jax.errors import InputError
-from attention_jax.storage import to_json
 
 
 class MetricsLog:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from attention_jax.probes.names import in_layer_order, site_kind
+from attention_jax.runs.workdir import Workdir
 from attention_jax.stats.reducers import histogram_edges
 from attention_jax.training import read_metrics
-from attention_jax.training.workdir import Workdir
 
 
 def summarize_runs(workdirs: Sequence[str | os.PathLike]) -> list[dict[str, Any]]:

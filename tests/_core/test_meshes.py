@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.runs import finish, start
+from tests.commands import finish, start
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="uses four CPU devices")
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from attention_jax.data.text import missing_file, read_text
+from attention_jax._io.text import missing_file, read_text
+from attention_jax.config.schema import Config
 from attention_jax.errors import InputError, unknown
-from attention_jax.training.config import Config
 
 Settings = dict[str, Any]
 Section = TypeVar("Section")

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from attention_jax.config import settings
 from attention_jax.errors import InputError
-from attention_jax.training import load_config, score_translations, settings
+from attention_jax.training import load_config, score_translations
 
 
 @pytest.mark.parametrize("name", [*settings.preset_names(), *Path(__file__).parents[2].glob("configs/*.toml")], ids=str)

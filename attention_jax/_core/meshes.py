@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from attention_jax.conventions import is_concrete
+from attention_jax._core.conventions import is_concrete
 
 
 def may_be_sharded(x: Array) -> bool:

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax import masks, normalizers, scorers
-from attention_jax.conventions import (
+from attention_jax._core.conventions import (
     Normalizer,
     Scorer,
     as_float,
@@ -20,7 +20,7 @@ from attention_jax.conventions import (
     wide_type,
     widen,
 )
-from attention_jax.products import batched_product
+from attention_jax._core.products import batched_product
 
 
 class Attended(NamedTuple):

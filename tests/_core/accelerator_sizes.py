@@ -3,7 +3,7 @@
 With TPU_ACCELERATOR_TYPE set, libtpu compiles for TPU v5e chips, which need not exist; .ci/compile-for-tpu does that.
 Otherwise four CPU devices stand in, which checks the partitioning but not the TPU compiler:
 
-JAX_NUM_CPU_DEVICES=4 python -m pytest tests/meshes/accelerator_sizes.py
+JAX_NUM_CPU_DEVICES=4 python -m pytest tests/_core/accelerator_sizes.py
 """
 
 import functools
@@ -22,7 +22,7 @@ from attention_jax import dot_product_attention, models, probes
 from attention_jax.data.batches import Batch
 from attention_jax.nn import Attention, AttentionSpec, Sequences
 from attention_jax.training import load_config, step
-from tests.meshes.collectives import assert_only_sums_cross_devices
+from tests._core.collectives import assert_only_sums_cross_devices
 
 
 @pytest.fixture(scope="module")

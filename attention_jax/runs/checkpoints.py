@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from attention_jax._io.storage import sync
+from attention_jax.config.schema import TrainingConfig
 from attention_jax.errors import InputError, unknown
-from attention_jax.nn.parameters import named_leaves
-from attention_jax.storage import sync
-from attention_jax.training.config import TrainingConfig
+from attention_jax.models.sequence_model import named_leaves
 
 Tree = TypeVar("Tree")
 

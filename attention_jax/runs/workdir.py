@@ -1,24 +1,25 @@
-"""A run's work directory: `run.json`, `tokenizer.model`, `metrics.jsonl` and `checkpoints/`.
-
-It holds no pickle and no path that loading needs, so it can be moved and shared.
-"""
+"""A work directory: its layout, its record of the run, and the checks before a run resumes."""
 
 import hashlib
+import importlib.metadata
 import json
 import logging
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from attention_jax import __version__
+from attention_jax._io.storage import to_json, write_atomically
+from attention_jax._io.text import missing_file
+from attention_jax._io.tokenizer import SubwordTokenizer
+from attention_jax.config.schema import Config
+from attention_jax.config.settings import Settings, to_settings
 from attention_jax.data.corpus import Corpus
-from attention_jax.data.text import missing_file
-from attention_jax.data.tokenizer import SubwordTokenizer
 from attention_jax.errors import InputError
-from attention_jax.storage import to_json, write_atomically
-from attention_jax.training.checkpoints import Checkpoints
-from attention_jax.training.config import Config
-from attention_jax.training.provenance import FORMAT_VERSION, versions
-from attention_jax.training.settings import Settings, to_settings
+from attention_jax.runs.checkpoints import Checkpoints
 
 # These change no parameter. The corpus is compared by its content, so it may move or be saved another way.
 _FREE_ON_RESUME = {
@@ -26,6 +27,7 @@ _FREE_ON_RESUME = {
     *("training.log_every", "training.checkpoint_every", "training.keep_checkpoints", "training.tensorboard"),
 }
 _logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1
 
 
 class Workdir:
@@ -139,3 +141,13 @@ def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
         except ValueError:
             raise InputError(f"{path}, line {number}: is not valid JSON") from None
     return lines
+
+
+def versions() -> dict[str, str]:
+    libraries = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
+    return {
+        "attention_jax": __version__,
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in libraries},
+        "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+    }

@@ -1,6 +1,6 @@
 """Attention and the probes with batch and heads sharded, against one device.
 
-JAX_NUM_CPU_DEVICES=4 python -m pytest tests/meshes/four_devices.py
+JAX_NUM_CPU_DEVICES=4 python -m pytest tests/_core/four_devices.py
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 from attention_jax.nn import Attention, AttentionSpec, Sequences
 from tests import oracle
-from tests.meshes.collectives import assert_only_sums_cross_devices
+from tests._core.collectives import assert_only_sums_cross_devices
 
 RNG = np.random.default_rng(0)
 BY_TOKEN, BY_ROW = P("batch", None, "heads"), P("batch", "heads")

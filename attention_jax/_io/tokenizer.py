@@ -8,7 +8,7 @@ from typing import Protocol
 
 import sentencepiece
 
-from attention_jax.data.text import tidy
+from attention_jax._io.text import tidy
 from attention_jax.errors import InputError
 
 MAX_PIECE_CHARACTERS = 16
