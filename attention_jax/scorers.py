@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Float, Real
 
 from attention_jax._core import meshes
 from attention_jax._core.conventions import Scorer, check_query_and_key, is_concrete, repeat_heads, wide_type, widen
@@ -23,8 +23,31 @@ __all__ = ["additive", "cosine", "dot", "general", "pairwise", "scaled_dot", "so
 _ADDITIVE_CHUNK = 2**22
 
 
-def dot(query: ArrayLike, key: ArrayLike) -> Array:
-    """q·k (Luong et al. 2015). For unit-variance components its standard deviation is √H."""
+def dot(query: Real[ArrayLike, "*B T N H"], key: Real[ArrayLike, "*B S K H"]) -> Float[Array, "*B N T S"]:
+    """The dot product of every query with every key.
+
+        z = q·k
+
+    For components of unit variance, its standard deviation is √H.
+
+    Args:
+        query: The queries.
+        key: The keys. N is a multiple of K, and consecutive query heads share a key head.
+
+    Returns:
+        The logits, in float32 or wider.
+
+    References:
+        Luong et al. 2015, https://arxiv.org/abs/1508.04025
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from attention_jax import scorers
+        >>> query, key = jnp.ones((3, 2, 4)), jnp.ones((5, 2, 4))
+        >>> logits = scorers.dot(query, key)
+        >>> logits.shape, float(logits[0, 0, 0])
+        ((2, 3, 5), 4.0)
+    """
     query, key = check_query_and_key(query, key, same_size=True)
     key = repeat_heads(key, query.shape[-2])
     return batched_product(query.swapaxes(-2, -3), jnp.moveaxis(key, -3, -1), wide_type(query, key))

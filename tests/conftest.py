@@ -5,6 +5,10 @@ from pathlib import Path
 # Most of the suite's time is compilation of programs that run once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+from tests import shapes
+
+shapes.enforce()
+
 import jax
 import pytest
 
