@@ -17,7 +17,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 
 
 def install(extra: str) -> None:
-    """Does nothing if this extra is installed already, for this setup.cfg and this place."""
+    """Installs the package with this extra into .venv, unless that was done for the same setup.cfg and folder."""
     stamp = ENVIRONMENT / f"installed-{extra}"
     wanted = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + os.fsencode(ROOT)).hexdigest()
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:

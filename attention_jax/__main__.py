@@ -1,4 +1,4 @@
-"""python -m attention_jax"""
+"""Makes `python -m attention_jax` the same as the `attention-jax` command."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Each subcommand's absl flags, kept apart from those of the others and of any library."""
+"""Every flag, and how a subcommand parses its own. They stay out of absl's global flags, which libraries also use."""
 
 import dataclasses
 import textwrap
@@ -55,7 +55,14 @@ _FLAGS: dict[str, tuple[Callable[..., Any], Any, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """`run` takes the parsed flags, and then the positional arguments if `operands` names them."""
+    """A subcommand.
+
+    Attributes:
+        run: Takes the parsed flags, and then any positional arguments. Its docstring is the summary in the help.
+        required: The names of the flags that must be given, separated by spaces.
+        optional: The names of its other flags, separated by spaces.
+        operands: What the help calls its positional arguments; empty if it takes none.
+    """
 
     run: Callable[..., None]
     required: str
@@ -74,6 +81,7 @@ class Command:
         return values
 
     def parse(self, name: str, arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
+        """Returns the flags and the positional arguments, or raises `InputError`."""
         values = self.define_flags()
         try:
             operands = values([name, *arguments])[1:]
@@ -93,15 +101,12 @@ class Command:
     def help(self, name: str) -> str:
         operands = f" {self.operands}..." if self.operands else ""
         required = " ".join(f"--{flag}={flag.upper()}" for flag in self.required.split())
-        lines = [
-            f"usage: attention-jax {name}{operands} {required}{' [flags]' * bool(self.optional)}",
-            "",
-            self.summary,
-            "",
-        ]
+        optional = " [flags]" if self.optional else ""
+        lines = [f"usage: attention-jax {name}{operands} {required}{optional}", "", self.summary, ""]
         for flag in self._flag_names():
             _, default, text = _FLAGS[flag]
-            text += "" if default in (None, "", []) else f" Default: {default}."
+            if default not in (None, "", []):
+                text += f" Default: {default}."
             lines.append(textwrap.fill(text, 100, initial_indent=f"  --{flag:<16}", subsequent_indent=" " * 20))
         return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""Finding the subcommand, and turning what can go wrong into one line."""
+"""The table of subcommands, and the entry point, which runs one and reports an expected failure in one line."""
 
 import io
 import logging
@@ -28,10 +28,11 @@ _HELP = {"--help", "-help", "-h"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for bad input, 1 for a failed run, and 128 + its number for a signal."""
+    """Runs the command, and returns its exit status: 2 for bad input, 1 for a failed run, 128 + N for signal N."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    logger, handler = logging.getLogger("attention_jax"), logging.StreamHandler()
+    logger = logging.getLogger("attention_jax")
+    handler = logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(str(error), 2)
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would otherwise complain once more at exit.
+        # A reader such as `head` has closed the pipe. Without this, Python's flush at exit would fail on it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
@@ -62,22 +63,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
-        return print(__version__)
-    size = 2 if arguments[:1] == ["study"] else 1
-    name, rest = " ".join(arguments[:size]), arguments[size:]
+        print(__version__)
+        return
+    name_words = 2 if arguments[:1] == ["study"] else 1
+    name = " ".join(arguments[:name_words])
+    rest = arguments[name_words:]
     if name not in COMMANDS:
         if arguments and not _HELP & set(arguments):
             raise unknown("command", name, COMMANDS)
         lines = (f"  {name:<18}{command.summary}" for name, command in COMMANDS.items())
-        return print(
-            "usage: attention-jax COMMAND [flags]", "", *lines, "", "COMMAND --help lists its flags.", sep="\n"
-        )
+        print("usage: attention-jax COMMAND [flags]", "", *lines, "", "COMMAND --help lists its flags.", sep="\n")
+        return
     command = COMMANDS[name]
     if _HELP & set(rest):
-        return print(command.help(name))
+        print(command.help(name))
+        return
     values, operands = command.parse(name, rest)
     runtime.configure()
-    return command.run(values, *operands)
+    command.run(values, *operands)
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,4 +1,7 @@
-"""The subcommands that use a trained model. Each imports what it needs, so `--help` is quick."""
+"""The subcommands that use a trained model: translate, evaluate and inspect.
+
+Each imports what it needs when it runs, so that `--help` is quick. Its docstring is its line in the help.
+"""
 
 import os
 import sys
@@ -43,8 +46,9 @@ def inspect(flags: FlagValues) -> None:
 
     if flags.figure:
         check_choice("--figure suffix", Path(flags.figure).suffix, FIGURE_SUFFIXES)
-    texts = [_argument(flags, "text")], None if flags.target is None else [_argument(flags, "target")]
-    (trace,) = analysis.trace(_load(flags), *texts, prefix=_argument(flags, "prefix"), beam=flags.beam)
+    sources = [_text_flag(flags, "text")]
+    targets = None if flags.target is None else [_text_flag(flags, "target")]
+    (trace,) = analysis.trace(_load(flags), sources, targets, prefix=_text_flag(flags, "prefix"), beam=flags.beam)
     viewer = Viewer(trace, title=f"Attention in {Path(os.path.abspath(flags.model)).name}")
     for path, save in (
         (flags.output, viewer.save),
@@ -71,8 +75,8 @@ def _read(name: str, encoding: str | None) -> list[str]:
     return text.read_lines(name, encoding=encoding)
 
 
-def _argument(flags: FlagValues, name: str) -> str:
-    """Python hides bytes that it could not decode in an argument; they are read like a file's."""
+def _text_flag(flags: FlagValues, name: str) -> str:
+    """Returns a flag's text. If Python could not decode its bytes, they are decoded with --encoding, like a file's."""
     value = str(flags[name].value)
     try:
         return value.encode().decode()
@@ -85,4 +89,4 @@ def _argument(flags: FlagValues, name: str) -> str:
 
 def _search_options(flags: FlagValues) -> dict[str, Any]:
     options = {name: flags[name].value for name in ("beam", "length_penalty", "max_tokens")}
-    return options | {"prefix": _argument(flags, "prefix")}
+    return options | {"prefix": _text_flag(flags, "prefix")}

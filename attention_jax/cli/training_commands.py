@@ -1,6 +1,10 @@
-"""The subcommands that train and that report on training. Each imports what it needs, so `--help` is quick."""
+"""The subcommands that write or read work directories: train, study scaling, study saturation and report.
+
+Each imports what it needs when it runs, so that `--help` is quick. Its docstring is its line in the help.
+"""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +15,7 @@ from attention_jax._io.storage import exclusive, to_json, write_atomically
 from attention_jax.errors import InputError
 
 if TYPE_CHECKING:
+    from attention_jax.report.page import Table
     from attention_jax.training import Config
 
 
@@ -24,14 +29,45 @@ def train(flags: FlagValues) -> None:
     from attention_jax.training.evaluation import score_validation
 
     directory = Workdir(flags.workdir)
-    if study_settings(flags.workdir):
+    if _study_settings(flags.workdir):
         raise InputError(f"{flags.workdir} holds a study; choose another work directory")
-    config = config_from(flags, directory.settings() if directory.holds_run() else "transformer_small")
+    config = _config_from_flags(flags, directory.settings() if directory.holds_run() else "transformer_small")
     translator = training.train(config, flags.workdir)
     if jax.process_index() == 0:
-        last, corpus = training.read_metrics(flags.workdir)[-1], load_corpus(config.data)
-        summary = {name: last.get(name) for name in ("step", "loss", "validation_loss")}
+        last_line = training.read_metrics(flags.workdir)[-1]
+        corpus = load_corpus(config.data)
+        summary = {name: last_line.get(name) for name in ("step", "loss", "validation_loss")}
         print(to_json({"corpus": corpus.description} | summary | score_validation(translator, corpus)))
+
+
+def study_scaling(flags: FlagValues) -> None:
+    """Train with and without 1/√d, probing every head; write report.html and results.json."""
+    from attention_jax import studies
+
+    stored_settings = _study_settings(flags.workdir)
+    if not stored_settings and Path(flags.workdir, "results.json").exists():
+        raise InputError(f"{flags.workdir} holds other results; choose another work directory")
+    config = _config_from_flags(flags, stored_settings or ("study" if flags.source else "study_generated"))
+    results = studies.scaling_study(config, flags.workdir, seeds=flags.seeds)
+
+    from attention_jax.report import scaling
+
+    _write_results(results, Path(flags.workdir), scaling.write_scaling_report, scaling.summary_table)
+    print("", *results["findings"], *scaling.warnings(results), sep="\n")
+
+
+def study_saturation(flags: FlagValues) -> None:
+    """Test seven claims about 1/√d at initialization, with no training; write the same two files."""
+    from attention_jax import studies
+    from attention_jax.report import saturation
+    from attention_jax.runs.workdir import Workdir
+
+    folder = Path(flags.workdir)
+    if Workdir(folder).holds_run() or _study_settings(flags.workdir):
+        raise InputError(f"{folder} holds other results; choose another work directory")
+    with exclusive(folder):
+        results = studies.saturation_study(seed=flags.seed)
+        _write_results(results, folder, saturation.write_saturation_report, saturation.summary_table)
 
 
 def report(flags: FlagValues, *workdirs: str) -> None:
@@ -43,6 +79,7 @@ def report(flags: FlagValues, *workdirs: str) -> None:
 
 
 def _join_processes(flags: FlagValues) -> None:
+    """Connects to the other processes of a run, if the flags ask for several."""
     given = [flags.coordinator, flags.processes, flags.process_id]
     if given == [None] * 3:
         return
@@ -57,8 +94,11 @@ def _join_processes(flags: FlagValues) -> None:
     )
 
 
-def config_from(flags: FlagValues, default: str | dict[str, Any]) -> "Config":
-    """Without --config, a work directory's own settings are the base, so that resuming needs no other flag."""
+def _config_from_flags(flags: FlagValues, default: str | dict[str, Any]) -> "Config":
+    """Applies the data flags and then --set to --config, or to `default` without it.
+
+    The default is a preset's name, or a work directory's own settings, so that resuming needs no other flag.
+    """
     from attention_jax.config import settings
 
     base = flags.config or default
@@ -76,45 +116,21 @@ def config_from(flags: FlagValues, default: str | dict[str, Any]) -> "Config":
     return settings.from_settings(merged)
 
 
-def study_settings(workdir: str) -> dict[str, Any] | None:
-    """The settings of a scaling study that was begun in this folder: those of its first scaled run."""
+def _study_settings(workdir: str) -> dict[str, Any] | None:
+    """Returns the settings of the first scaled run, if a scaling study was begun in this folder."""
     from attention_jax.runs.workdir import Workdir
 
     runs = [run.settings() for run in Workdir(workdir).study_runs("scaled")]
     return min(runs, key=lambda settings: settings["training.seed"], default=None)
 
 
-def study_scaling(flags: FlagValues) -> None:
-    """Train with and without 1/√d, probing every head; write report.html and results.json."""
-    from attention_jax import studies
-
-    begun = study_settings(flags.workdir)
-    if not begun and Path(flags.workdir, "results.json").exists():
-        raise InputError(f"{flags.workdir} holds other results; choose another work directory")
-    config = config_from(flags, begun or ("study" if flags.source else "study_generated"))
-    results = studies.scaling_study(config, flags.workdir, seeds=flags.seeds)
-
-    from attention_jax.report import scaling
-
-    _publish(results, Path(flags.workdir), scaling.write_scaling_report, scaling.summary_table)
-    print("", *results["findings"], *scaling.warnings(results), sep="\n")
-
-
-def study_saturation(flags: FlagValues) -> None:
-    """Test seven claims about 1/√d at initialization, with no training; write the same two files."""
-    from attention_jax import studies
-    from attention_jax.report import saturation
-    from attention_jax.runs.workdir import Workdir
-
-    folder = Path(flags.workdir)
-    if Workdir(folder).holds_run() or study_settings(flags.workdir):
-        raise InputError(f"{folder} holds other results; choose another work directory")
-    with exclusive(folder):
-        results = studies.saturation_study(seed=flags.seed)
-        _publish(results, folder, saturation.write_saturation_report, saturation.summary_table)
-
-
-def _publish(results: dict[str, Any], folder: Path, write_report: Any, summary_table: Any) -> None:
+def _write_results(
+    results: dict[str, Any],
+    folder: Path,
+    write_report: Callable[[dict[str, Any], Path], None],
+    summary_table: Callable[[dict[str, Any]], "Table"],
+) -> None:
+    """Writes a study's results.json and report.html, and prints its summary."""
     from attention_jax.report.page import as_text
 
     write_atomically(folder / "results.json", to_json(results))

@@ -49,19 +49,20 @@ _STYLE: Any = {
 
 @contextlib.contextmanager
 def style() -> Iterator[None]:
-    """Figures are built and saved inside this, which leaves the user's own Matplotlib settings alone."""
+    """The context in which to build and save a figure. It restores the user's own Matplotlib settings afterwards."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
 def grid(rows: int, columns: int, *, height: float = 2.6, **options: Any) -> tuple[Figure, Any]:
+    """Returns a figure as wide as the page, and its axes as [rows, columns]. `height` is one row's, in inches."""
     figure = Figure(figsize=(9.6, height * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
 def set_scale(axes: Axes, scale: str, axis: str = "y") -> None:
-    """Call it after plotting."""
+    """Makes an axis "linear", "log" or a "share". Call it after plotting, since the ticks depend on the data."""
     target = getattr(axes, f"{axis}axis")
     if scale == "share":
         target.set_major_formatter(PercentFormatter(1))
@@ -74,10 +75,12 @@ def set_scale(axes: Axes, scale: str, axis: str = "y") -> None:
 
 
 def plot(axes: Axes, steps: Sequence[float], values: Any, **options: Any) -> None:
+    """Draws a curve, with markers if it has few points."""
     axes.plot(steps, np.asarray(values, float), marker="o" if len(steps) < 6 else None, markersize=3, **options)
 
 
 def heatmap(axes: Axes, weights: Any, rows: Sequence[str], columns: Sequence[str], top: float | None = None) -> Any:
+    """Draws a map and returns its image. `top` is the darkest weight, unless some weights are negative."""
     weights = np.asarray(weights, float)
     colors: dict[str, Any] = {"cmap": "Blues", "vmin": 0, "vmax": top}
     if weights.min() < 0:
@@ -90,13 +93,14 @@ def heatmap(axes: Axes, weights: Any, rows: Sequence[str], columns: Sequence[str
 
 
 def printable(token: str) -> str:
-    """A token without its leading space, with escapes for what would be invisible or would break an SVG file."""
+    """Returns a token without its leading space, and with escapes for what is invisible or would break an SVG file."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in token.removeprefix(" ")) or "␣"
 
 
 def render(figure: Figure, kind: str) -> bytes:
+    """Returns the figure as the contents of an "svg", "pdf" or "png" file."""
     buffer = io.BytesIO()
-    # Without this metadata, a file has no date and no link in it.
+    # These entries are cleared, so that the file holds no date and no link.
     metadata: Any = {"svg": dict.fromkeys(("Date", "Creator", "Type", "Format")), "pdf": {"CreationDate": None}}
     figure.savefig(buffer, format=kind, dpi=200, metadata=metadata.get(kind))
     # Laying out takes longer than drawing, and the first format's layout serves the others.

@@ -16,8 +16,9 @@ _OLDER_STARVED = (
 
 
 def warnings(runs: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """Where each named run stopped being finite, and which runs hold the older measure of starved rows."""
-    notes, older = [], []
+    """Says where each named run stopped being finite, and which runs hold the older measure of starved rows."""
+    notes = []
+    older = []
     for name, run in runs.items():
         probes = run["probes"] or {}
         if first := probes.get("first_nonfinite"):
@@ -28,7 +29,7 @@ def warnings(runs: Mapping[str, Mapping[str, Any]]) -> list[str]:
         if divergence := run.get("divergence"):
             origin = f": {divergence['origin']}" if divergence["origin"] else ""
             notes.append(f"The run {name} stopped being finite at step {divergence['step']}{origin}.")
-        # Results that were written before there was a newer measure do not list their steps.
+        # Results from before the newer measure have no "older_starved_steps", and all their steps use the older one.
         if steps := probes.get("older_starved_steps", probes.get("steps")):
             older.append(name if steps == probes["steps"] else f"{name} up to step {steps[-1]}")
     return notes + ([_OLDER_STARVED.format(runs="; ".join(older))] if older else [])

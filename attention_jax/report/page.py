@@ -20,7 +20,7 @@ Table = Sequence[Sequence[object]]
 
 
 class Section(NamedTuple):
-    """`table` starts with its header row. `name` names the figure's files."""
+    """One part of a page. `table` starts with its header, `name` names the figure's files, and `folded` hides it."""
 
     heading: str
     paragraphs: Sequence[str] = ()
@@ -31,18 +31,19 @@ class Section(NamedTuple):
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section], *, figures_folder: Path | None = None) -> None:
-    """With `figures_folder`, each figure is also saved there as PDF and PNG."""
+    """Writes the page with its figures inside it. With `figures_folder`, they are also saved there as PDF and PNG."""
     images = []
     for section in sections:
         images.append(section.figure and base64.b64encode(render(section.figure, "svg")).decode())
-        for kind in ("pdf", "png") if figures_folder else ():
-            if section.figure and figures_folder:
+        if section.figure and figures_folder:
+            for kind in ("pdf", "png"):
                 write_atomically(figures_folder / f"{section.name}.{kind}", render(section.figure, kind))
     page = TEMPLATES.get_template("report.html").render(title=title, sections=zip(sections, images, strict=True))
     write_atomically(path, page)
 
 
 def provenance(results: Mapping[str, Any]) -> list[Section]:
+    """Returns folded sections with a study's config and the versions that it ran on."""
     return [
         Section(heading, table=[["Name", "Value"], *results[key].items()], folded=True)
         for heading, key in (("Config", "config"), ("Versions", "versions"))
@@ -50,7 +51,7 @@ def provenance(results: Mapping[str, Any]) -> list[Section]:
 
 
 def as_text(table: Table) -> str:
-    """The table in aligned columns, for a terminal."""
+    """Returns the table in aligned columns, for a terminal."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
     return "\n".join(
         "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table

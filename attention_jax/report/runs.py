@@ -1,4 +1,4 @@
-"""Any runs, side by side."""
+"""The report that shows any runs side by side."""
 
 import math
 import os
@@ -13,10 +13,12 @@ from attention_jax.report import figures, notes
 from attention_jax.report.page import Section, Table, write_page
 
 Run = dict[str, Any]
+_TRAINING = ("loss", "validation_loss", "gradient_norm")
+_ATTENTION = ("logit_std", "entropy", "saturated", "median_transmission", "starved", "concentration", "query_gradient")
 
 
 def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> None:
-    """Writes one page for what `studies.runs.summarize_runs` returned: curves, and the settings that differ."""
+    """Writes one page for what `runs.curves.summarize_runs` returned: curves, and the settings that differ."""
     keys = sorted({key for run in runs for key in run["config"]})
     settings = [[key, *(run["config"].get(key) for run in runs)] for key in keys]
     header = ["Setting", *(run["name"] for run in runs)]
@@ -25,23 +27,11 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> None:
     with figures.style():
         sections = [
             Section("Runs", notes.warnings({run["name"]: run for run in runs}), _summary(runs)),
-            Section(
-                "Training",
-                figure=_panels(runs, [run["curves"] for run in runs], ("loss", "validation_loss", "gradient_norm")),
-            ),
+            Section("Training", figure=_panels(runs, [run["curves"] for run in runs], _TRAINING)),
         ]
         if any(probed):
-            names = (
-                "logit_std",
-                "entropy",
-                "saturated",
-                "median_transmission",
-                "starved",
-                "concentration",
-                "query_gradient",
-            )
             note = ["Over all heads of all layers, for the runs that set training.probe_every.", notes.TRANSMISSION]
-            sections.append(Section("Attention", note, figure=_panels(runs, probed, names)))
+            sections.append(Section("Attention", note, figure=_panels(runs, probed, _ATTENTION)))
         if differing:
             sections.append(Section("Settings that differ", table=[header, *differing]))
         sections.append(Section("All settings", table=[header, *settings], folded=True))
@@ -51,7 +41,8 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> None:
 def _summary(runs: Sequence[Run]) -> Table:
     rows = [["Run", "Corpus", "Steps", "Last training loss", "Best validation loss"]]
     for run in runs:
-        loss, validation = run["curves"]["loss"], run["curves"]["validation_loss"]["values"]
+        loss = run["curves"]["loss"]
+        validation = run["curves"]["validation_loss"]["values"]
         last = [loss["steps"][-1], f"{loss['values'][-1]:.3f}"] if loss["steps"] else [0, "-"]
         rows.append([run["name"], run["corpus"]["description"], *last, f"{min(validation):.3f}" if validation else "-"])
     return rows
@@ -65,20 +56,20 @@ def _probe_curves(run: Run) -> dict[str, Any]:
 def _panels(runs: Sequence[Run], curves: Sequence[dict[str, Any]], names: Sequence[str]) -> Figure:
     figure, axes = figures.grid(math.ceil(len(names) / 3), 3, height=2.9, sharex=True)
     palette = figures.PALETTE
-    looks: list[dict[str, Any]] = [
+    styles: list[dict[str, Any]] = [
         {"color": palette[i % len(palette)], "linestyle": figures.LINE_STYLES[i // len(palette) % 4]}
         for i in range(len(runs))
     ]
     for unused in axes.flat[len(names) :]:
         unused.remove()
     for panel, name in zip(axes.flat, names, strict=False):
-        for curve, look in zip(curves, looks, strict=True):
+        for curve, style in zip(curves, styles, strict=True):
             if name in curve:
-                figures.plot(panel, curve[name]["steps"], curve[name]["values"], **look)
+                figures.plot(panel, curve[name]["steps"], curve[name]["values"], **style)
         panel.set(title=figures.STATISTICS[name][0].replace("\n", " "), xlabel="Step")
         panel.tick_params(labelbottom=True)
         figures.set_scale(panel, figures.STATISTICS[name][1])
     labels = [figures.printable(run["name"][-45:]) for run in runs]
     figure.set_figheight(figure.get_figheight() + 0.07 * len(runs))
-    figure.legend([Line2D([], [], **look) for look in looks], labels, loc="outside lower center", ncols=3)
+    figure.legend([Line2D([], [], **style) for style in styles], labels, loc="outside lower center", ncols=3)
     return figure

@@ -26,7 +26,8 @@ _BACKWARD = {
 
 def write_saturation_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
     """Writes workdir/report.html, and its figures in workdir/figures, from what `saturation_study` returned."""
-    config, folder = results["config"], Path(workdir)
+    config = results["config"]
+    folder = Path(workdir)
     method = (
         f"At each head size d: {config['rows']:,} queries, each among {config['keys']} keys, with standard normal "
         "components, and a standard normal gradient at the weights. Nothing is trained."

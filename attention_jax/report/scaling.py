@@ -16,7 +16,7 @@ from attention_jax.report.figures import ARM_COLORS, LINE_STYLES, STATISTICS
 from attention_jax.report.page import Section, Table, provenance, write_page
 
 _KINDS = {"encoder": "Encoder self-attention", "decoder": "Decoder self-attention", "cross": "Cross-attention"}
-_MOST_MAPS = 3
+_MAX_MAP_LAYERS = 3
 _SATURATION = (
     "Logit spread is the standard deviation of the logits within a row. A row is saturated if its largest weight "
     "exceeds 0.99. Padded queries and rows with one visible key are left out. Each line is a layer: the mean over "
@@ -31,8 +31,14 @@ _FLOW = ("query_gradient", "median_logit_gradient", "median_transmission", "star
 
 
 def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
-    """Writes workdir/report.html, and its figures in workdir/figures, from what `scaling_study` returned."""
-    arms, corpus = results["arms"], results["corpus"]["description"]
+    """Draws a scaling study: its findings, each layer's saturation and gradient flow, and one sentence's maps.
+
+    Args:
+        results: What `studies.scaling_study` returned, or the contents of a study's results.json.
+        workdir: The page goes to workdir/report.html, and each figure to workdir/figures as PDF and PNG.
+    """
+    arms = results["arms"]
+    corpus = results["corpus"]["description"]
     with figures.style():
         sections = [Section("Finding", [*results["findings"], *warnings(results)], summary_table(results))]
         if all(run["probes"] for arm in arms.values() for run in arm["runs"]):
@@ -94,7 +100,9 @@ def _overview(arms: dict[str, Any]) -> Figure:
     figure, ((loss, total, rows),) = figures.grid(1, 3, height=3.1)
     for name, arm in arms.items():
         for index, run in enumerate(arm["runs"]):
-            curve, probes, color = run["curves"]["loss"], run["probes"], ARM_COLORS[name]
+            curve = run["curves"]["loss"]
+            probes = run["probes"]
+            color = ARM_COLORS[name]
             figures.plot(loss, curve["steps"], curve["values"], color=color, label=None if index else name)
             if "query_gradient" in probes["overall"]:
                 figures.plot(total, probes["steps"], probes["overall"]["query_gradient"], color=color)
@@ -107,6 +115,7 @@ def _overview(arms: dict[str, Any]) -> Figure:
 
 
 def _by_layer(arms: dict[str, Any], names: Sequence[str]) -> Figure:
+    """Draws a row for each of these statistics that every site has, and a column for each kind of attention."""
     sites = arms["scaled"]["runs"][0]["probes"]["sites"]
     layers = {kind: [site for site in in_layer_order(sites) if sites[site]["kind"] == kind] for kind in _KINDS}
     layers = {kind: members for kind, members in layers.items() if members}
@@ -134,6 +143,7 @@ def _by_layer(arms: dict[str, Any], names: Sequence[str]) -> Figure:
 
 
 def _layer_line(axes: Axes, runs: list[dict[str, Any]], site: str, name: str, color: str, style: str) -> None:
+    """Draws the mean and the range over heads and seeds, for the steps that every run reached."""
     steps = min((run["probes"]["steps"] for run in runs), key=len)
     values = np.concatenate([np.array(run["probes"]["sites"][site][name], float)[: len(steps)] for run in runs], axis=1)
     figures.plot(axes, steps, values.mean(axis=1), color=color, linestyle=style)
@@ -149,7 +159,10 @@ def _distributions(arms: dict[str, Any]) -> Figure:
 
 
 def _histogram(axes: Axes, arms: dict[str, Any], index: int, title: str) -> None:
-    """The tail beyond sixteen decades is gathered into the leftmost bar, so that no row is out of the picture."""
+    """Draws the rows' gradient norms at the first probed step (`index` 0) or the last (1).
+
+    The tail beyond sixteen decades is gathered into the leftmost bar, so that every row is counted.
+    """
     edges = np.asarray(arms["scaled"]["runs"][0]["probes"]["histogram_edges"])
     counts = {
         name: np.sum([run["probes"]["overall"]["histograms"][index] for run in arm["runs"]], axis=0)
@@ -168,7 +181,7 @@ def _histogram(axes: Axes, arms: dict[str, Any], index: int, title: str) -> None
 
 def _maps(examples: dict[str, Any]) -> Figure:
     first = next(iter(examples.values()))
-    layers = range(len(first["cross_attention"]))[-_MOST_MAPS:]
+    layers = range(len(first["cross_attention"]))[-_MAX_MAP_LAYERS:]
     height = min(1.4 + 0.15 * len(first["target_tokens"]), 10)
     figure, axes = figures.grid(len(layers), len(examples), height=height, sharex=True, sharey=True)
     for row, layer in zip(axes, layers, strict=True):

@@ -20,21 +20,48 @@ from attention_jax.report import figures
 from attention_jax.report.page import TEMPLATES
 
 FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
-_LEVELS = 2**15 - 1
+_INT16_MAX = 2**15 - 1
 
 
 class Viewer:
-    """Shows a `Trace`. As a notebook cell's result, it displays itself."""
+    """Shows one sentence's attention, as an interactive page or as a figure. In a notebook, it displays itself.
+
+    Args:
+        trace: One of the results of `analysis.trace`.
+        title: The page's title.
+
+    Example:
+        >>> import numpy as np
+        >>> from attention_jax import analysis, report
+        >>> tokens = [" a", " cat"]
+        >>> maps = {"decoder": np.array([[[[1.0, 0.0], [0.25, 0.75]]]])}  # One layer with one head.
+        >>> trace = analysis.Trace("a cat", [], tokens, tokens, maps, {}, [], [], 0)
+        >>> viewer = report.Viewer(trace)
+        >>> viewer.save("map.html")
+        >>> viewer.save_arrays("map.npz")
+        >>> with np.load("map.npz") as arrays:
+        ...     arrays["decoder"][0, 0, 1].tolist()
+        [0.25, 0.75]
+    """
 
     def __init__(self, trace: analysis.Trace, *, title: str = "Attention"):
-        self._trace, self._title = trace, title
+        self._trace = trace
+        self._title = title
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the page, which needs no network."""
+        """Writes the interactive page, which needs no network.
+
+        Args:
+            path: The HTML file.
+        """
         write_atomically(Path(path), self._html())
 
     def save_arrays(self, path: str | os.PathLike) -> None:
-        """Writes an .npz file: the maps by kind, unrounded, and the tokens as "source", "inputs" and "outputs"."""
+        """Writes the unrounded maps under the names of their kinds, and the tokens as "source", "inputs" and "outputs".
+
+        Args:
+            path: The .npz file.
+        """
         tokens = {name: np.array(getattr(self._trace, name), str) for name in ("source", "inputs", "outputs")}
         arrays: dict[str, Any] = self._trace.maps | tokens
         buffer = io.BytesIO()
@@ -44,10 +71,19 @@ class Viewer:
     def save_figure(
         self, path: str | os.PathLike, *, kind: str | None = None, layer: int | None = -1, head: int | None = None
     ) -> None:
-        """Draws one map as PDF, SVG or PNG: by default the last layer's cross-attention, as the mean of heads."""
-        path, kind = Path(path), kind or list(self._trace.maps)[-1]
+        """Draws one map: by default the last layer's cross-attention, as the mean of heads.
+
+        Args:
+            path: A .pdf, .svg or .png file.
+            kind: "encoder", "decoder" or "cross"; by default the last of these that the model has.
+            layer: The layer's index, or None for the mean over layers.
+            head: The head's index, or None for the mean over heads.
+        """
+        path = Path(path)
+        kind = kind or list(self._trace.maps)[-1]
         check_choice("figure suffix", path.suffix, FIGURE_SUFFIXES)
-        weights, (rows, columns) = self._trace.weights(kind, layer, head), self._trace.labels(kind)
+        weights = self._trace.weights(kind, layer, head)
+        rows, columns = self._trace.labels(kind)
         with figures.style():
             left, bottom = (0.12 * max(len(figures.printable(x)) for x in labels) for labels in (rows, columns))
             size = (min(2 + left + 0.18 * len(columns), 50), min(1 + bottom + 0.18 * len(rows), 50))
@@ -60,21 +96,24 @@ class Viewer:
         return f'<iframe srcdoc="{html.escape(self._html())}" style="width:100%;height:900px;border:0"></iframe>'
 
     def _html(self) -> str:
-        kinds = [self._kind(kind) for kind in self._trace.maps]
+        kinds = [self._page_data(kind) for kind in self._trace.maps]
         return TEMPLATES.get_template("viewer.html").render(title=self._title, text=self._trace.text, kinds=kinds)
 
-    def _kind(self, kind: str) -> dict[str, Any]:
-        weights, (rows, columns) = self._trace.maps[kind], self._trace.labels(kind)
+    def _page_data(self, kind: str) -> dict[str, Any]:
+        """Returns what templates/viewer.js needs to show one kind of attention."""
+        weights = self._trace.maps[kind]
+        rows, columns = self._trace.labels(kind)
         if not np.isfinite(weights).all():
             raise FloatingPointError(f"the {kind} attention weights are not finite")
-        step, sinks = max(float(np.abs(weights).max()), 1.0) / _LEVELS, analysis.find_sinks(weights)
-        # The first query of a causal map has no choice to make.
+        step = max(float(np.abs(weights).max()), 1.0) / _INT16_MAX
+        sinks = analysis.find_sinks(weights)
+        # The first query of a causal map sees only one key, so the tables leave it out.
         first_query = int(is_causal(weights))
         entropy = np.asarray(jax.jit(stats.entropy)(weights))[..., first_query:].mean(axis=-1)
         return {
             "name": kind,
             "shape": weights.shape,
-            # 16 bits a weight halve the file, and still give four decimals.
+            # Storing each weight in 16 bits halves the file, and still gives four decimals.
             "weights": base64.b64encode(np.round(weights / step).astype("<i2").tobytes()).decode(),
             "step": step,
             "rows": _axis(rows),

@@ -1,4 +1,7 @@
-"""The main job: the same model trained with and without 1/√d, from the same seed and batches."""
+"""The scaling study: the same model trained with and without 1/√d, from the same seed and batches.
+
+The file has the study, then how each run is trained and scored, then the findings in words.
+"""
 
 import dataclasses
 import logging
@@ -21,21 +24,36 @@ from attention_jax.training.evaluation import score_validation
 
 ARMS = {"scaled": "scaled_dot", "unscaled": "dot"}
 MAX_SEEDS = 100
+_DEFAULT_PROBE_EVERY = 25
 _EXAMPLE_WORDS = 10
+# With one seed, a gap of at most this is not called a difference.
+_ONE_SEED_BLEU_MARGIN = 2.0
 _logger = logging.getLogger(__name__)
-# With one seed, a gap smaller than this is not called a difference.
-_SMALLEST_BLEU_GAP = 2.0
 
 
 def scaling_study(config: Config, workdir: str | os.PathLike, *, seeds: int = 1) -> dict[str, Any]:
-    """Trains both arms for `seeds` seeds, from `training.seed` up, in workdir/ARM/seedN. Run it again to resume.
+    """Trains a model with the scores q·k/√d and again with q·k, and compares their quality and their attention.
 
-    Each of the result's "arms" has "bleu" (greedy, on held-out sentences) and "loss" (on the same, in nats per token)
-    as means over seeds, their standard deviations, each seed's run, and one example with its attention. A run that
-    diverges is a result: it is scored as it was just before, and has no loss.
+    A run that diverges does not stop the study. It is scored as it was just before, and has no loss.
+
+    Args:
+        config: The settings of both arms. The model must have attention, and its scorer must be "scaled_dot". If
+            `training.probe_every` is not set, every 25th step is probed.
+        workdir: Each run goes to workdir/ARM/seedN. Call the function again to resume.
+        seeds: How many seeds to train each arm with, from `training.seed` up; at most 100.
+
+    Returns:
+        What `attention-jax study scaling` writes to results.json. "findings" is the comparison in sentences. "arms"
+        has, for "scaled" and "unscaled": the means over seeds of "bleu" and "chrf" (greedy, on held-out sentences) and
+        of "loss" (on the same, in nats per token); their standard deviations, such as "bleu_std"; "runs", with each
+        seed's curves and probes; and one "example" with its attention.
+
+    References:
+        Vaswani et al. 2017, https://arxiv.org/abs/1706.03762
     """
-    _check(config, seeds)
-    folder, corpus = Path(workdir), load_corpus(config.data)
+    _check_arguments(config, seeds)
+    folder = Path(workdir)
+    corpus = load_corpus(config.data)
     if Workdir(folder).holds_run():
         raise InputError(f"{folder} holds a single run; choose another work directory")
     plan = {
@@ -64,7 +82,7 @@ def scaling_study(config: Config, workdir: str | os.PathLike, *, seeds: int = 1)
     return {"findings": scaling_findings(results)} | results
 
 
-def _check(config: Config, seeds: int) -> None:
+def _check_arguments(config: Config, seeds: int) -> None:
     if not 1 <= seeds <= MAX_SEEDS:
         raise InputError(f"seeds must be from 1 to {MAX_SEEDS}, got {seeds}")
     if config.model.attention.scorer != "scaled_dot":
@@ -75,7 +93,8 @@ def _check(config: Config, seeds: int) -> None:
 
 def _arm_config(config: Config, scorer: str, seed: int) -> Config:
     model = dataclasses.replace(config.model, attention=dataclasses.replace(config.model.attention, scorer=scorer))
-    training = dataclasses.replace(config.training, seed=seed, probe_every=config.training.probe_every or 25)
+    probe_every = config.training.probe_every or _DEFAULT_PROBE_EVERY
+    training = dataclasses.replace(config.training, seed=seed, probe_every=probe_every)
     return dataclasses.replace(config, model=model, training=training)
 
 
@@ -85,7 +104,8 @@ def _train_and_score(config: Config, path: Path, corpus: Corpus, label: str) -> 
         translator = train(config, path, label=label)
     except Diverged as error:
         _logger.warning("%s: %s", label, error)
-        translator, run["diverged_at"] = error.translator, error.step
+        translator = error.translator
+        run["diverged_at"] = error.step
     try:
         run |= score_validation(translator, corpus)
     except FloatingPointError as error:
@@ -105,7 +125,7 @@ def _mean_and_spread(runs: list[dict[str, Any]]) -> dict[str, float | None]:
 
 
 def _example(translator: Translator, corpus: Corpus) -> dict[str, Any]:
-    """The first held-out sentence of a readable length. Both arms read its reference, so their maps share axes."""
+    """Traces the first held-out sentence of a readable length. Both arms read its reference, so the maps share axes."""
     pairs = zip(corpus.validation.sources, corpus.validation.targets, strict=True)
     source, reference = min(pairs, key=lambda pair: abs(len(pair[0].split()) - _EXAMPLE_WORDS))
     (trace,) = analysis.trace(translator, [source], [reference])
@@ -120,6 +140,7 @@ def _example(translator: Translator, corpus: Corpus) -> dict[str, Any]:
 
 
 def scaling_findings(results: dict[str, Any]) -> list[str]:
+    """Returns sentences on the arms' quality, on any run that diverged, and on what the probes saw."""
     arms = results["arms"]
     findings = [
         f"The {arm} arm diverged at step {run['diverged_at']} with seed {run['seed']}, and is scored as it was before."
@@ -128,33 +149,45 @@ def scaling_findings(results: dict[str, Any]) -> list[str]:
         if run["diverged_at"]
     ]
     if all(arm["bleu"] is not None for arm in arms.values()):
-        findings.insert(0, _quality(arms["scaled"], arms["unscaled"], results))
+        findings.insert(0, _quality_finding(arms["scaled"], arms["unscaled"], results))
     if all(run["probes"] for arm in arms.values() for run in arm["runs"]):
-        findings += _attention(arms["scaled"], arms["unscaled"])
+        findings += _attention_findings(arms["scaled"], arms["unscaled"])
     return findings
 
 
-def _quality(scaled: dict[str, Any], unscaled: dict[str, Any], results: dict[str, Any]) -> str:
-    gap, seeds = scaled["bleu"] - unscaled["bleu"], len(scaled["runs"])
+def _quality_finding(scaled: dict[str, Any], unscaled: dict[str, Any], results: dict[str, Any]) -> str:
+    seeds = len(scaled["runs"])
     if seeds == 1:
-        noise, caveat = _SMALLEST_BLEU_GAP, "That is one seed, so its spread is unknown."
+        margin = _ONE_SEED_BLEU_MARGIN
+        caveat = "That is one seed, so its spread is unknown."
     else:
-        from scipy.special import stdtrit  # Slow to import, and one seed does not need it.
-
-        # The fewest degrees of freedom that Welch's interval can have, so that three seeds are not over-read.
-        noise = stdtrit(seeds - 1, 0.975) * np.hypot(scaled["bleu_std"], unscaled["bleu_std"]) / np.sqrt(seeds)
+        margin = _margin_of_error(scaled["bleu_std"], unscaled["bleu_std"], seeds)
         spreads = f"{scaled['bleu_std']:.1f} and {unscaled['bleu_std']:.1f}"
         caveat = f"Those are means of {seeds} seeds, with standard deviations {spreads}."
-    verdict = (
-        "makes no clear difference" if abs(gap) <= noise else f"{'costs' if gap > 0 else 'gains'} {abs(gap):.1f} BLEU"
-    )
+    gap = scaled["bleu"] - unscaled["bleu"]
+    if abs(gap) <= margin:
+        verdict = "makes no clear difference"
+    else:
+        verdict = f"{'costs' if gap > 0 else 'gains'} {abs(gap):.1f} BLEU"
     return (
         f"On {results['corpus']['description']}, with heads of size {results['head_dim']}, removing the scale "
         f"{verdict}: {scaled['bleu']:.1f} with it and {unscaled['bleu']:.1f} without. {caveat}"
     )
 
 
-def _attention(scaled: dict[str, Any], unscaled: dict[str, Any]) -> list[str]:
+def _margin_of_error(first_std: float, second_std: float, seeds: int) -> float:
+    """Returns the half-width of a 95% interval for the difference of two means, each over `seeds` runs.
+
+    This is deliberately wider than Welch's interval, so `scipy.stats.ttest_ind` cannot replace it. It has Welch's
+    standard error, but always seeds - 1 degrees of freedom, the fewest that Welch's can have. Welch's estimate of them
+    comes from the two variances, which two or three seeds give poorly.
+    """
+    from scipy.special import stdtrit  # It is slow to import, and one seed does not need it.
+
+    return stdtrit(seeds - 1, 0.975) * np.hypot(first_std, second_std) / np.sqrt(seeds)
+
+
+def _attention_findings(scaled: dict[str, Any], unscaled: dict[str, Any]) -> list[str]:
     def mean(arm: dict[str, Any], name: str, index: int) -> float:
         return float(np.mean([run["probes"]["overall"][name][index] for run in arm["runs"]]))
 
