@@ -1,1 +1,1 @@
-"""Scripts that are not installed. Only benchmarks, which time parts of the trainer, go past the public API."""
+"""Experiments and benchmarks, which are not installed. Only the benchmarks use more than the public API."""

@@ -1,4 +1,4 @@
-"""python -m experiments.ablations [--smoke] [--workdir=W]
+"""Measures claims 15 to 20: python -m experiments.ablations [--smoke] [--workdir=W]
 
 It starts with half a minute of timing, so let nothing else run then.
 """
@@ -17,13 +17,13 @@ from experiments.harness.table import Row
 
 
 def query_only(query: Array, key: Array) -> Array:
-    """Luong's location score, W q, with a sinusoid for each place as the rows of W. What a key holds plays no part."""
+    """Luong's location score, W q, with a sinusoid for each position as the rows of W. It ignores the keys' content."""
     places = positions.sinusoidal(jnp.arange(key.shape[-3]), key.shape[-1])
     return scorers.dot(query, jnp.broadcast_to(places[:, None], key.shape))
 
 
 def key_only(query: Array, key: Array) -> Array:
-    """Every query is the same, so each key has one score for the whole output."""
+    """A scorer that ignores the queries' content, so each key has one score for the whole output."""
     return scorers.dot(jnp.ones_like(query), key)
 
 
@@ -45,7 +45,7 @@ RATES = (4e-3, 1e-2)
 
 
 def order_blindness(run: Run) -> Row:
-    """With the largest change in a logit when each source's tokens are shuffled."""
+    """Measures BLEU, and the largest change in a logit when each source's tokens are shuffled."""
     source, inputs, target = measures.batch_of(run.translator, corpora.unseen_pairs(run.config.data)[:50])
     draws = np.where(source.is_real, np.random.default_rng(0).random(source.ids.shape), 2)
     shuffled = source._replace(ids=np.take_along_axis(source.ids, np.argsort(draws), axis=1))

@@ -21,7 +21,7 @@ def of_scorers(length: int) -> list[Row]:
 
 
 def against_length(lengths: Sequence[int]) -> list[Row]:
-    """Self-attention and a GRU of the same width, on one sequence."""
+    """Compares self-attention with a GRU of the same width, on one sequence of each length."""
     width = _HEADS * SIZE
     gru = nnx.GRUCell(width, width, rngs=nnx.Rngs(0))
 
@@ -35,7 +35,11 @@ def against_length(lengths: Sequence[int]) -> list[Row]:
     layers = {name: functools.partial(attend, implementation=name) for name in ("dense", "blockwise")}
 
     def operations(name: str, length: int) -> int:
-        """For each token, the GRU has 6 products of width², and as many back; attention 2 of length × width, and 4."""
+        """Counts the floating-point operations of both passes.
+
+        For each token, the GRU has 6 products of width² forward and 6 backward. Attention has 2 products of
+        length × width forward and 4 backward.
+        """
         return 2 * length * width * (12 * width if name == "GRU" else 6 * length)
 
     return [
@@ -46,7 +50,7 @@ def against_length(lengths: Sequence[int]) -> list[Row]:
 
 
 def _with_gradient(fn: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """Forward alone, XLA fuses dense attention into a library call whose memory it does not count."""
+    """Adds the backward pass. Without it, XLA turns dense attention into a library call whose memory is not counted."""
     return lambda *arrays: jax.grad(lambda arrays: (fn(*arrays) ** 2).sum())(arrays)
 
 

@@ -15,7 +15,7 @@ Scorer = Callable[..., jax.Array]
 
 
 def every_scorer(query_size: int, key_size: int) -> dict[str, Scorer]:
-    """For one head, with parameters that fit these sizes."""
+    """Returns each scorer for one head, with random parameters that fit these sizes."""
     draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     kernels = {"query_kernel": draw((1, query_size, SIZE)), "key_kernel": draw((1, key_size, SIZE))}
     return {
@@ -43,7 +43,7 @@ def unequal_sizes() -> list[Row]:
 
 
 def context_sizes() -> list[Row]:
-    """The root mean square of the context, for values of mean 0 and of mean 1."""
+    """Measures the root mean square of the context, for values of mean 0 and of mean 1."""
 
     @jax.jit
     def sizes(query: jax.Array, key: jax.Array, value: jax.Array) -> dict[tuple[str, int], jax.Array]:

@@ -1,4 +1,4 @@
-"""Claims 15 to 20, judged."""
+"""The verdicts on claims 15 to 20."""
 
 import numpy as np
 
@@ -6,7 +6,8 @@ from experiments.harness.evidence import Check, Finding, above, below, control, 
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
-TITLE, COMMAND = "Score, normalize, mix", "python -m experiments.ablations"
+TITLE = "Score, normalize, mix"
+COMMAND = "python -m experiments.ablations"
 METHOD = """
 `configs/generated_rnn.toml`, a two-way GRU with Bahdanau's wiring, trains on the generated grammar at 0.004 or 0.01.
 Only the attention changes, and each ablation starts from `scaled_dot`. Quality within 2 BLEU counts as similar. A cost
@@ -28,7 +29,8 @@ def findings(results: Results) -> list[Finding]:
 
 
 def _scorers(results: Results) -> Finding:
-    costs, accepting = results["scorer_cost"], [row["scorer"] for row in results["sizes"].rows if row["accepts"]]
+    costs = results["scorer_cost"]
+    accepting = [row["scorer"] for row in results["sizes"].rows if row["accepts"]]
     runs = results["grammar"].among("attention", *costs.groups("name"))
     bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
     time = {row["name"]: row["milliseconds"] for row in costs.rows}
@@ -145,7 +147,7 @@ def _hard(gradients: Table, runs: Table) -> Finding:
 
 def _length(costs: Table) -> Finding:
     def power(name: str, column: str) -> float:
-        """Over the three longest lengths, where fixed costs matter least."""
+        """Fits the exponent over the three longest lengths, where fixed costs matter least."""
         rows = costs.where(name=name)
         return float(np.polyfit(np.log(rows["length"][-3:]), np.log(rows[column][-3:]), 1)[0])
 
@@ -172,13 +174,17 @@ def _length(costs: Table) -> Finding:
 
 
 def _positions(runs: Table) -> Finding:
-    blind, seeing = runs.where(positions="none"), runs.where(positions="sinusoidal")
+    without = runs.where(positions="none")
+    encoded = runs.where(positions="sinusoidal")
     checks = [
         below(
-            "Without encodings, shuffling the source moves no logit by 0.001", blind["logit_change"].max(), 1e-3, ".0e"
+            "Without encodings, shuffling the source moves no logit by 0.001",
+            without["logit_change"].max(),
+            1e-3,
+            ".0e",
         ),
-        control(above("With them, it moves some by over 1", seeing["logit_change"].min(), 1)),
-        below("BLEU is lower without them", blind["bleu"], seeing["bleu"]),
+        control(above("With them, it moves some by over 1", encoded["logit_change"].min(), 1)),
+        below("BLEU is lower without them", without["bleu"], encoded["bleu"]),
     ]
     text = (
         "The model is `configs/grammar_transformer.toml`, at 0.003 or 0.01. "

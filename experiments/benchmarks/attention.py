@@ -47,7 +47,7 @@ CASES = [
 
 
 def jax_contestant(fn: Callable[..., Any], arrays: list[np.ndarray], dtype: str, backward: bool) -> Callable[[], Any]:
-    """Returns the output, and with `backward` the three gradients after it."""
+    """Returns a function that computes the output, and with `backward` the three gradients after it."""
 
     @jax.jit
     def run(upstream: jax.Array, *inputs: jax.Array) -> list[Any]:
@@ -61,7 +61,7 @@ def jax_contestant(fn: Callable[..., Any], arrays: list[np.ndarray], dtype: str,
 
 
 def torch_contestant(case: Case, arrays: list[np.ndarray], dtype: str, backward: bool) -> Callable[[], Any]:
-    """PyTorch gets its inputs in its own layout, heads first, at no cost."""
+    """Returns the same function for PyTorch. Its inputs are put in its own layout, heads first, before the timing."""
     import torch
 
     device = torch_device()
@@ -84,6 +84,7 @@ def torch_contestant(case: Case, arrays: list[np.ndarray], dtype: str, backward:
 
 
 def check_agreement(contestants: dict[str, Callable[[], Any]], dtype: str) -> None:
+    """Raises `AssertionError` if a contestant's results differ from those of "ours"."""
     # A GPU multiplies float32 in a shorter format by default.
     tolerance = 1e-4 if dtype == "float32" and jax.default_backend() == "cpu" else 1e-1
     ours = contestants["ours"]()
@@ -113,7 +114,10 @@ def measure(case: Case, dtype: str, backward: bool) -> list[str]:
     if _HAS_TORCH:
         contestants["torch"] = torch_contestant(case, arrays, dtype, backward)
     check_agreement(contestants, dtype)
-    side = 128 if SMOKE.value else 2048 if jax.default_backend() == "cpu" else 8192
+    # A large square matrix product shows the rate of arithmetic that this machine can reach.
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    if SMOKE.value:
+        side = 128
     square = jnp.ones((side, side), dtype)
     contestants["product"] = lambda: (square @ square).block_until_ready()
     times = race(contestants, ROUNDS.value * (5 if case.shape[1] < 64 else 1))
@@ -121,7 +125,7 @@ def measure(case: Case, dtype: str, backward: bool) -> list[str]:
     def cell(numerator: str, denominator: str) -> str:
         return f"{ratio(times, numerator, denominator):.2f}" if {numerator, denominator} <= times.keys() else "-"
 
-    # Two products forward and five backward, over the visible pairs alone.
+    # Attention takes two products forward and five backward. Only the visible pairs count.
     flops = (7 if backward else 2) * 2 * int(case.visible().sum()) * case.shape[0] * case.shape[2] * case.shape[3]
     return [
         f"{case}, {dtype}",
@@ -134,9 +138,9 @@ def measure(case: Case, dtype: str, backward: bool) -> list[str]:
 
 def main() -> None:
     length = 1024 if SMOKE.value else 16384
-    # First, while this process holds no memory of an accelerator.
+    # This comes first, while this process holds none of an accelerator's memory.
     peak, _ = memory.peak_gigabytes(memory.fused_attention, length)
-    print_machine(*["torch"] * _HAS_TORCH)
+    print_machine(*(["torch"] if _HAS_TORCH else []))
     print(f"Peak memory, forward+backward at (1, {length}, 8, 64) causal: {peak:.2f} GB\n")
     cases = [Case((1, 96, 2, 8), True, 16)] if SMOKE.value else CASES
     dtypes = ["float32", "bfloat16"] if jax.default_backend() == "gpu" else ["float32"]

@@ -27,13 +27,15 @@ from experiments.harness.timing import ROUNDS, print_machine, print_table, race,
 _SENTENCES = flags.DEFINE_integer("sentences", 200, "How many test sentences to translate.")
 _BEAMS = flags.DEFINE_multi_integer("beam", [1, 4], "A beam to time. Repeatable.")
 flags.FLAGS.set_default("rounds", 3)
-MAX_TOKENS, BATCH = 100, 32
+MAX_TOKENS = 100
+BATCH = 32
 
 
 def contestants_for(sentences: list[str], scratch: Path) -> dict[str, Callable[[int], list[str]]]:
-    """Each takes the beam. The peers get batches sorted by length."""
+    """Returns functions that take the beam and translate the sentences. The peers get batches sorted by length."""
     device = torch_device()
-    ours, tokenizer = load(T5), transformers.AutoTokenizer.from_pretrained(T5)
+    ours = load(T5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5).to(device).eval()
     ctranslate2.converters.TransformersConverter(T5).convert(str(scratch / "converted"))
     threads = torch.get_num_threads()
@@ -47,7 +49,8 @@ def contestants_for(sentences: list[str], scratch: Path) -> dict[str, Callable[[
         return ours.translate(sentences, beam=beam, max_tokens=MAX_TOKENS)
 
     def run_transformers(beam: int) -> list[str]:
-        order, texts = sorted(range(len(sentences)), key=lambda i: len(tokenizer.tokenize(sentences[i]))), []
+        order = sorted(range(len(sentences)), key=lambda i: len(tokenizer.tokenize(sentences[i])))
+        texts = []
         for start in range(0, len(order), BATCH):
             batch = tokenizer([sentences[i] for i in order[start : start + BATCH]], padding=True, return_tensors="pt")
             with torch.inference_mode():

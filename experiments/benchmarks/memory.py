@@ -19,7 +19,7 @@ from experiments.harness.timing import print_machine, print_table
 
 
 def peak_gigabytes(fn: Callable[..., object], *args: Any) -> tuple[float, Any]:
-    """The peak of a new process that runs `fn`, on its accelerator if it has one, and what `fn` returned."""
+    """Runs `fn` in a new process. Returns the larger of its host and accelerator peaks, and what `fn` returned."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         return process.submit(_measure, fn, *args).result()
 
@@ -59,11 +59,12 @@ def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
 
 
 def first_batch(folder: str) -> float:
-    """Seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
+    """Returns the seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
     from attention_jax.data import DataConfig, batches, corpus
     from attention_jax.training import Config, learner
 
-    config, start = Config(data=DataConfig(folder, "en", "fr")), time.perf_counter()
+    config = Config(data=DataConfig(folder, "en", "fr"))
+    start = time.perf_counter()
     split = corpus.load_corpus(config.data).train
     batcher = learner.make_batcher(split, learner.learn_vocabulary(split, config), config)
     next(batcher.stream(0, batches.Cursor()))

@@ -16,11 +16,13 @@ from experiments.harness.timing import ROUNDS, print_machine, print_table, race,
 
 # A loss, its model, and its input.
 Case = tuple[Callable[..., jax.Array], nnx.Module, Any]
-_HEADS, _WIDTH, _VOCABULARY = 8, 512, 4096
+_HEADS = 8
+_WIDTH = 512
+_VOCABULARY = 4096
 
 
 def one_layer(length: int) -> Case:
-    """Little but attention, which is the worst case for a probe."""
+    """Returns a model that is almost all attention, which is the worst case for a probe."""
     layer = nn.Attention(nn.AttentionSpec(), width=_WIDTH, num_heads=_HEADS, rngs=nnx.Rngs(0))
     inputs = jax.random.normal(jax.random.key(0), (1, length, _WIDTH))
     return lambda layer, inputs: (layer(inputs, is_causal=True) ** 2).mean(), layer, inputs

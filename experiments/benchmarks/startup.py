@@ -18,11 +18,12 @@ _IMPORT = "import time, jax; start = time.perf_counter(); import attention_jax; 
 
 
 def seconds_to_first_step() -> float:
-    """Until the first step's line is in metrics.jsonl, in a new work directory."""
+    """Starts training in a new work directory, and returns the seconds until metrics.jsonl has its first line."""
     with tempfile.TemporaryDirectory() as workdir:
         corpus = [f"--data={corpora.multi30k_folder()}", "--source=en", "--target=fr"]
         command = [sys.executable, "-m", "attention_jax", "train", "--config=transformer_small", *corpus]
-        metrics, start = Path(workdir, "metrics.jsonl"), time.perf_counter()
+        metrics = Path(workdir, "metrics.jsonl")
+        start = time.perf_counter()
         with subprocess.Popen([*command, f"--workdir={workdir}"], stderr=subprocess.PIPE, text=True) as process:
             while not (metrics.exists() and metrics.stat().st_size):
                 if process.poll() is not None:

@@ -20,7 +20,8 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int):
         super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
         self.query, self.key_value, self.out = (nn.Linear(width, n * width, bias=False) for n in (1, 2, 1))
 
     def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -34,9 +35,11 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: Config, has_memory: bool):
         super().__init__()
-        width, heads, hidden = config.model.width, config.model.num_heads, config.model.mlp_dim
-        self.attention, self.cross = Attention(width, heads), Attention(width, heads) if has_memory else None
-        up, down = nn.Linear(width, hidden, bias=False), nn.Linear(hidden, width, bias=False)
+        width = config.model.width
+        self.attention = Attention(width, config.model.num_heads)
+        self.cross = Attention(width, config.model.num_heads) if has_memory else None
+        up = nn.Linear(width, config.model.mlp_dim, bias=False)
+        down = nn.Linear(config.model.mlp_dim, width, bias=False)
         self.mlp = nn.Sequential(nn.LayerNorm(width), up, nn.ReLU(), down)
         self.drop = nn.Dropout(config.model.dropout)
 
@@ -51,7 +54,8 @@ class Transformer(nn.Module):
     def __init__(self, config: Config, vocab_size: int):
         super().__init__()
         model = config.model
-        self.embedding, self.drop = _embedding(vocab_size, model.width), nn.Dropout(model.dropout)
+        self.embedding = _embedding(vocab_size, model.width)
+        self.drop = nn.Dropout(model.dropout)
         self.encoder = nn.ModuleList(Block(config, False) for _ in range(model.encoder_layers))
         self.decoder = nn.ModuleList(Block(config, True) for _ in range(model.decoder_layers))
         self.norms = nn.ModuleList(nn.LayerNorm(model.width) for _ in range(2))
@@ -59,7 +63,8 @@ class Transformer(nn.Module):
         self.register_buffer("positions", torch.tensor(np.array(table)))
 
     def forward(self, source: Tensor, inputs: Tensor) -> Tensor:
-        mask, x = (source != PAD)[:, None, None], None
+        mask = (source != PAD)[:, None, None]
+        x = None
         for ids, blocks, norm in zip((source, inputs), (self.encoder, self.decoder), self.norms, strict=True):
             memory = x
             x = self.drop(self.embedding(ids) * self.embedding.embedding_dim**0.5 + self.positions[: ids.shape[1]])
@@ -72,10 +77,13 @@ class Transformer(nn.Module):
 class Bahdanau(nn.Module):
     def __init__(self, config: Config, vocab_size: int):
         super().__init__()
-        width, size = config.model.width, config.model.embedding_size
-        self.embedding, self.drop = _embedding(vocab_size, size), nn.Dropout(config.model.dropout)
+        width = config.model.width
+        size = config.model.embedding_size
+        self.embedding = _embedding(vocab_size, size)
+        self.drop = nn.Dropout(config.model.dropout)
         self.encoder = nn.GRU(size, width // 2, batch_first=True, bidirectional=True)
-        self.bridge, self.readout = nn.Linear(width, width), nn.Linear(2 * width + size, size)
+        self.bridge = nn.Linear(width, width)
+        self.readout = nn.Linear(2 * width + size, size)
         self.query, self.key, self.vector = (nn.Linear(width, n, bias=False) for n in (width, width, 1))
         self.cell = nn.GRUCell(size + width, width)
 
@@ -85,7 +93,9 @@ class Bahdanau(nn.Module):
         packed = nn.utils.rnn.pack_padded_sequence(read, (~hidden).sum(1).cpu(), True, enforce_sorted=False)
         states, last = self.encoder(packed)
         memory = self.drop(nn.utils.rnn.pad_packed_sequence(states, batch_first=True)[0])
-        keys, state, outputs = self.key(memory), torch.tanh(self.bridge(torch.cat(tuple(last), dim=-1))), []
+        keys = self.key(memory)
+        state = torch.tanh(self.bridge(torch.cat(tuple(last), dim=-1)))
+        outputs = []
         for token in fed.unbind(1):
             logits = self.vector(torch.tanh(self.query(state)[:, None] + keys))[..., 0]
             context = (logits.masked_fill(hidden, -torch.inf).softmax(-1)[:, None] @ memory)[:, 0]
@@ -100,13 +110,14 @@ class Trainer:
     def __init__(self, config: Config, vocab_size: int, pairs: Sequence[Any], device: str, *, compiled: bool):
         torch.manual_seed(0)
         self.model = (Bahdanau if config.model.is_recurrent else Transformer)(config, vocab_size).to(device)
-        self._settings, self._device = config.training, device
+        self._settings = config.training
+        self._device = device
         self._optimizer = torch.optim.AdamW(self.model.parameters(), 1e-3, fused=True)
         self._loss = torch.compile(self._batch_loss, dynamic=True) if compiled else self._batch_loss
         self._batches = _batches(pairs, config.training.batch_tokens)
 
     def take_steps(self, count: int) -> int:
-        """Returns the number of real target tokens."""
+        """Trains on `count` batches, and returns their number of real target tokens."""
         tokens = 0
         for source, target in itertools.islice(self._batches, count):
             loss = self._loss(source.to(self._device), target.to(self._device))

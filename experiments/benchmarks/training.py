@@ -58,28 +58,28 @@ def our_contestant(learner: Learner, batcher: Batcher, *, probed: bool) -> Calla
 
 
 def contestants_for(config: Config) -> dict[str, Callable[[], int]]:
-    """Each takes a few steps, and returns the number of real target tokens."""
-    split, is_recurrent = load_corpus(config.data).train, config.model.is_recurrent
+    """Returns functions that each take a few steps and return the number of real target tokens."""
+    split = load_corpus(config.data).train
     tokenizer = learn_vocabulary(split, config)
     batcher = make_batcher(split, tokenizer, config)
     learner = Learner(config, tokenizer.vocab_size, Devices())
     contestants = {name: our_contestant(learner, batcher, probed=name == "probed") for name in ("ours", "probed")}
     pairs = list(zip(tokenizer.encode(split.sources), tokenizer.encode(split.targets), strict=True))
     # A Python loop over the target's length makes torch.compile start again for every length.
-    for name in ["eager", "compiled"] if _COMPILE.value and not is_recurrent else ["eager"]:
+    peers = ["eager", "compiled"] if _COMPILE.value and not config.model.is_recurrent else ["eager"]
+    for name in peers:
         peer = torch_peers.Trainer(config, tokenizer.vocab_size, pairs, torch_device(), compiled=name == "compiled")
-        sizes = (
-            sum(x.numel() for x in peer.model.parameters()),
-            sum(x.size for x in jax.tree.leaves(learner.state.model)),
-        )
-        if not SMOKE.value and abs(sizes[0] / sizes[1] - 1) > 0.01:
-            raise ValueError(f"the two models have different numbers of parameters: {sizes}")
+        peer_size = sum(x.numel() for x in peer.model.parameters())
+        our_size = sum(x.size for x in jax.tree.leaves(learner.state.model))
+        if not SMOKE.value and abs(peer_size / our_size - 1) > 0.01:
+            raise ValueError(f"the two models have different numbers of parameters: {(peer_size, our_size)}")
         peer.take_steps(_STEPS)
         contestants[name] = lambda peer=peer: peer.take_steps(_STEPS)  # type: ignore[misc]
     return contestants
 
 
 def seconds_per_token(contestants: dict[str, Callable[[], int]]) -> Times:
+    """Races the contestants, and divides each round's time by its own tokens. The first count is the warm-up's."""
     tokens: dict[str, list[int]] = {name: [] for name in contestants}
     counted: dict[str, Any] = {name: lambda name=name: tokens[name].append(contestants[name]()) for name in contestants}
     times = race(counted, ROUNDS.value)

@@ -1,4 +1,4 @@
-"""python -m experiments.bottleneck [--smoke] [--workdir=W] [--data=DIR]"""
+"""Measures claims 11 to 14: python -m experiments.bottleneck [--smoke] [--workdir=W] [--data=DIR]"""
 
 import collections
 import re
@@ -16,7 +16,7 @@ from experiments.harness.lab import Lab, conduct, levels
 from experiments.harness.store import Run
 from experiments.harness.table import Row
 
-# Reversing the source means nothing to an encoder that reads both ways.
+# The encoder reads one way, since reversing the source would make no difference to one that reads both ways.
 ONE_WAY = {"model.bidirectional": False}
 CONTEXTS: dict[str, dict[str, Any]] = {
     "fixed vector": ONE_WAY | {"model.architecture": "rnn_none"},
@@ -25,17 +25,19 @@ CONTEXTS: dict[str, dict[str, Any]] = {
 }
 RATES = (4e-3, 1e-2)
 JOINED = (1, 2, 3)
-_BANDS, _END_WORDS, _GRADIENT_SENTENCES = 3, 3, 20
+_BANDS = 3
+_END_WORDS = 3
+_GRADIENT_SENTENCES = 20
 # A word is rare if the training text has it at most this often.
 _RARE = 30
 
 
 def by_length(run: Run) -> Row:
-    """BLEU in each third of the sentences by length, and in the longest third, the accuracy of each end's tokens."""
+    """Measures BLEU in each third of the sentences by length, and the accuracy at both ends of the longest third."""
     pairs = sorted(corpora.unseen_pairs(run.config.data), key=lambda pair: len(pair[0].split()))
     hypotheses = measures.translate(run.translator, pairs)
     bands = [slice(band[0], band[-1] + 1) for band in np.array_split(np.arange(len(pairs)), _BANDS)]
-    return _ends(run, pairs[bands[-1]]) | {
+    return _accuracy_at_ends(run, pairs[bands[-1]]) | {
         "bleu": measures.bleu(hypotheses, pairs),
         "lengths": [np.mean([len(source.split()) for source, _ in pairs[band]]) for band in bands],
         "bleu_by_length": [measures.bleu(hypotheses[band], pairs[band]) for band in bands],
@@ -43,13 +45,13 @@ def by_length(run: Run) -> Row:
 
 
 def by_sentences_joined(run: Run) -> Row:
-    """The same test sentences, alone and joined, so that only their length differs."""
+    """Measures BLEU on the same test sentences alone and joined, so that only their length differs."""
     single = _that_fit_when_joined(run, corpora.unseen_pairs(run.config.data))
     groups = [corpora.joined(single, count) for count in JOINED]
     hypotheses = [measures.translate(run.translator, pairs) for pairs in groups]
     scores = list(map(measures.bleu, hypotheses, groups))
     return (
-        _ends(run, groups[-1])
+        _accuracy_at_ends(run, groups[-1])
         | _recall_by_frequency(hypotheses[0], single, Path(run.config.data.path))
         | {
             "bleu": np.mean(scores),
@@ -60,10 +62,11 @@ def by_sentences_joined(run: Run) -> Row:
 
 
 def gradient_by_distance(run: Run) -> Row:
-    """The gradient of the first output token's loss at each source word, from the last one read back to the first."""
+    """Measures the gradient of the first output's loss at each source word, from the last one read to the first."""
     pairs = sorted(corpora.unseen_pairs(run.config.data), key=lambda pair: -len(pair[0].split()))
     batch = measures.batch_of(run.translator, pairs[:_GRADIENT_SENTENCES])
-    trained, words = run.translator.model, int(batch[0].is_real.sum(axis=1).min()) - 1
+    words = int(batch[0].is_real.sum(axis=1).min()) - 1
+    trained = run.translator.model
     fresh = models.build(run.config.model, vocab_size=trained.vocab_size, seed=run.config.training.seed)
     row = measures.greedy_bleu(run)
     for name, model in (("initial_gradient", fresh), ("trained_gradient", trained)):
@@ -84,14 +87,15 @@ _position_gradients = jax.jit(probes.position_gradients(_first_token_loss))
 
 
 def _that_fit_when_joined(run: Run, pairs: list[corpora.Pair]) -> list[corpora.Pair]:
-    """Training drops what is over the recipe's length limit, and decoding would cut it."""
-    most, encode = JOINED[-1], run.translator.tokenizer.encode
+    """Keeps the pairs that are within the length limit once joined. Training drops longer ones; decoding cuts them."""
+    most = JOINED[-1]
+    encode = run.translator.tokenizer.encode
     fits = [max(map(len, encode(pair))) <= run.config.data.max_length for pair in corpora.joined(pairs, most)]
     return [pair for pair, kept in zip(pairs, np.repeat(fits, most), strict=False) if kept]
 
 
-def _ends(run: Run, pairs: list[corpora.Pair]) -> Row:
-    """The end token is left out."""
+def _accuracy_at_ends(run: Run, pairs: list[corpora.Pair]) -> Row:
+    """Measures the accuracy of each target's first and last few tokens, without the end token."""
     rows = [row.compressed()[:-1] for row in measures.token_scores(run.translator, pairs)[1]]
     return {
         "early_accuracy": np.mean([row[:_END_WORDS].mean() for row in rows]),
@@ -100,7 +104,7 @@ def _ends(run: Run, pairs: list[corpora.Pair]) -> Row:
 
 
 def _recall_by_frequency(hypotheses: list[str], pairs: list[corpora.Pair], corpus: Path) -> Row:
-    """The share of the references' rare and other words that the translations have."""
+    """Measures the share of the references' rare words that the translations have, and that of their other words."""
 
     def words(text: str) -> list[str]:
         return re.findall(r"\w+", text.lower())
@@ -121,7 +125,8 @@ def experiment(lab: Lab) -> None:
     def sized(*widths: int) -> dict:
         return {"state_size": levels("model.width", *widths), "context": CONTEXTS}
 
-    splits, copy = lab.multi30k(), {"data.path": "copy"}
+    copy = {"data.path": "copy"}
+    splits = lab.multi30k()
     for split in ("train", "val"):
         splits[split] = [pair for count in JOINED for pair in corpora.joined(splits[split], count)]
     lab.sweep("copy", "generated_rnn", sized(32, 64, 128), by_length, settings=copy, rates=RATES)

@@ -1,4 +1,4 @@
-"""Claims 11 to 14, judged."""
+"""The verdicts on claims 11 to 14."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from experiments.harness.evidence import Check, Finding, above, below
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
-TITLE, COMMAND = "The bottleneck", "python -m experiments.bottleneck"
+TITLE = "The bottleneck"
+COMMAND = "python -m experiments.bottleneck"
 METHOD = """
 A GRU reads the source one way, and its decoder gets the last state, that of the reversed source, or Bahdanau's
 attention. `configs/generated_rnn.toml` trains at 0.004 or 0.01 on copying 3 to 24 letters and on the generated grammar;
@@ -16,7 +17,9 @@ their test sentences are split into thirds by length. `configs/joined_rnn.toml` 
 joined in ones, twos and threes, and is tested on the same test sentences joined in each way, without those that would
 pass its limit of 80 subwords. A prediction is for a task's largest state, unless it says otherwise.
 """
-FIXED, REVERSED, ATTENTION = "fixed vector", "reversed source", "attention"
+FIXED = "fixed vector"
+REVERSED = "reversed source"
+ATTENTION = "attention"
 _TASKS = {"copy": "Copy", "grammar": "Generated grammar", "multi30k": "Joined Multi30k"}
 
 
@@ -26,8 +29,8 @@ def findings(results: Results) -> list[Finding]:
     return [_length(tasks, largest), _reversal(largest), _two_failures(results), _cells(results["cells"])]
 
 
-def _kept(runs: Table) -> np.ndarray:
-    """The long sentences' BLEU as a share of the short ones', or NaN where there is next to none to keep."""
+def _bleu_retained(runs: Table) -> np.ndarray:
+    """Returns the long sentences' BLEU as a share of the short ones', or NaN where the short ones score under 1."""
     short, *_, long = runs["bleu_by_length"].T
     return long / np.where(short < 1, np.nan, short)
 
@@ -35,7 +38,7 @@ def _kept(runs: Table) -> np.ndarray:
 def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
     checks = []
     for task, runs in largest.items():
-        fixed, attention = (_kept(runs.where(context=context)) for context in (FIXED, ATTENTION))
+        fixed, attention = (_bleu_retained(runs.where(context=context)) for context in (FIXED, ATTENTION))
         checks.append(
             below(f"{task}: on long sentences, a fixed vector keeps under 90% of its BLEU", fixed, 0.9, ".0%")
         )
@@ -59,7 +62,8 @@ def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
 
 def _rare_words(runs: Table) -> tuple[list[Check], str]:
     runs = runs.derive(ratio=lambda row: row["rare_recall"] / (row["common_recall"] or np.nan))
-    fixed, attention = runs.where(context=FIXED), runs.where(context=ATTENTION)
+    fixed = runs.where(context=FIXED)
+    attention = runs.where(context=ATTENTION)
     checks = [
         below("A fixed vector finds rare words under 90% as often as others", fixed["ratio"], 0.9, ".0%"),
         above("Attention finds them over 90% as often", attention["ratio"], 0.9, ".0%"),
@@ -75,11 +79,13 @@ def _rare_words(runs: Table) -> tuple[list[Check], str]:
 
 
 def _reversal(largest: dict[str, Table]) -> Finding:
-    checks, panels = [], []
+    checks = []
+    panels = []
     for task, runs in largest.items():
-        fixed, turned = runs.where(context=FIXED), runs.where(context=REVERSED)
-        gains = {end: 100 * (turned[f"{end}_accuracy"] - fixed[f"{end}_accuracy"]) for end in ("early", "late")}
-        checks.append(above(f"{task}: reversal raises BLEU", turned["bleu"], fixed["bleu"]))
+        fixed = runs.where(context=FIXED)
+        backward = runs.where(context=REVERSED)
+        gains = {end: 100 * (backward[f"{end}_accuracy"] - fixed[f"{end}_accuracy"]) for end in ("early", "late")}
+        checks.append(above(f"{task}: reversal raises BLEU", backward["bleu"], fixed["bleu"]))
         checks.append(above(f"{task}: early tokens gain more points than late ones", gains["early"], gains["late"]))
         ends = Table([{"end": end, "gain": gain} for end, by_seed in gains.items() for gain in by_seed])
         panels.append(dots(ends, "end", "gain", title=task, xlabel="Points of accuracy gained by reversal"))
@@ -89,7 +95,8 @@ def _reversal(largest: dict[str, Table]) -> Finding:
 
 
 def _two_failures(results: Results) -> Finding:
-    copy, names = results["copy"], {"gru": FIXED, f"gru, {REVERSED}": REVERSED, f"gru, {ATTENTION}": ATTENTION}
+    copy = results["copy"]
+    names = {"gru": FIXED, f"gru, {REVERSED}": REVERSED, f"gru, {ATTENTION}": ATTENTION}
     small, large = (copy.where(state_size=size) for size in (copy["state_size"].min(), copy["state_size"].max()))
     # A gradient is stored by its distance from the last word read, and is wanted here in the source's order.
     paths = results["cells"].among("cell", *names).derive(context=lambda row: names[row["cell"]])
@@ -104,7 +111,7 @@ def _two_failures(results: Results) -> Finding:
         above("Path: reversal raises log₁₀ of the first word's gradient", first[REVERSED], first[FIXED]),
         below(
             "Reversed, long sentences still keep under 90% of the BLEU",
-            _kept(large.where(context=REVERSED)),
+            _bleu_retained(large.where(context=REVERSED)),
             0.9,
             ".0%",
         ),
@@ -136,7 +143,8 @@ def _two_failures(results: Results) -> Finding:
 
 def _cells(runs: Table) -> Finding:
     cells = runs.among("cell", "plain", "lstm", "gru")
-    checks, panels = [], []
+    checks = []
+    panels = []
     for column, when in (("initial_gradient", "At initialization"), ("trained_gradient", "Trained")):
         reach = {cell: np.log10(x[column][:, -1] / x[column][:, 0]) for cell, x in cells.groups("cell").items()}
         checks += [

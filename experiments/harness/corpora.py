@@ -13,7 +13,8 @@ from attention_jax.errors import InputError
 _DATA = flags.DEFINE_string("data", None, "A folder with Multi30k's {train,val,test}.{en,fr}; by default, a download.")
 _TEST_PAIRS = 600
 SPLITS = ("train", "val", "test")
-T5, T5_PREFIX = "google-t5/t5-small", "translate English to French: "
+T5 = "google-t5/t5-small"
+T5_PREFIX = "translate English to French: "
 Pair = tuple[str, str]
 
 
@@ -22,11 +23,12 @@ def multi30k_folder() -> Path:
 
 
 def english_to_french(folder: Path) -> dict[str, str]:
-    """The settings that train on this folder."""
+    """Returns the settings that train on this folder."""
     return {"data.path": str(folder), "data.source": "en", "data.target": "fr"}
 
 
 def read_pairs(folder: Path, split: str) -> list[Pair]:
+    """Reads a split's English and French files, plain or gzipped, and drops the pairs with a blank side."""
     paths = [folder / f"{split}.{language}" for language in ("en", "fr")]
     sides = (data.read_lines(f"{path}.gz" if Path(f"{path}.gz").exists() else path) for path in paths)
     sources, targets = ("\n".join(lines).rstrip().split("\n") if any(lines) else [] for lines in sides)
@@ -36,18 +38,18 @@ def read_pairs(folder: Path, split: str) -> list[Pair]:
 
 
 def joined(pairs: Sequence[Pair], count: int) -> list[Pair]:
-    """Each `count` neighbors as one pair: the same text in longer pieces."""
+    """Joins every `count` neighboring pairs into one, which gives the same text in longer pieces."""
     groups = (zip(*pairs[start : start + count], strict=True) for start in range(0, len(pairs) - count + 1, count))
     return [(" ".join(sources), " ".join(targets)) for sources, targets in groups]
 
 
 @functools.cache
 def unseen_pairs(config: data.DataConfig) -> list[Pair]:
-    """Pairs to report on, which served neither to train nor to choose a setting."""
+    """Returns pairs to report on, which were used neither to train nor to choose a setting."""
     if config.source:
         return read_pairs(Path(config.path), "test")
     # A generated task always draws the same pairs, so a longer draw continues the training set.
-    more = min(_TEST_PAIRS, config.task_pairs // 10)
-    drawn, _ = data.generate_task(dataclasses.replace(config, task_pairs=config.task_pairs + 2 * more))
+    wanted = min(_TEST_PAIRS, config.task_pairs // 10)
+    drawn, _ = data.generate_task(dataclasses.replace(config, task_pairs=config.task_pairs + 2 * wanted))
     seen = {pair.source for pair in drawn[: config.task_pairs]}
-    return [(pair.source, pair.target) for pair in drawn if pair.source not in seen][:more]
+    return [(pair.source, pair.target) for pair in drawn if pair.source not in seen][:wanted]

@@ -1,4 +1,4 @@
-"""From measurements to verdicts, by one rule for all claims."""
+"""Turns measurements into verdicts, by the same rule for every claim."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,18 @@ class Check(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """`name` is a claim's number, or a word. `table` starts with its header, and each panel draws on one `Axes`."""
+    """One section of the findings page.
+
+    Attributes:
+        name: A claim's number, or a word. It names the section and its picture.
+        claim: The claim or question.
+        panels: The parts of the picture, each of which draws on one `Axes`.
+        checks: The claim's predictions, which decide the verdict.
+        text: Remarks on the measurements.
+        table: Further figures, starting with the header row.
+        published: What others have reported.
+        given_verdict: The verdict, if no check decides it.
+    """
 
     name: int | str
     claim: str
@@ -41,40 +52,53 @@ class Finding(NamedTuple):
 
 
 def exceeds(first: Any, second: Any, by: float = 0.0) -> bool | None:
-    """Whether Welch's 95% interval for the difference of means lies above `by`, below it, or around it.
+    """Compares Welch's 95% interval for mean(first) - mean(second) with `by`.
 
-    A single number has no error.
+    Returns True if the interval lies above `by`, False if it lies below, and None if it contains it. A single number
+    counts as exact.
     """
-    samples = [np.atleast_1d(x).astype(float) for x in (first, second)]
-    errors = [(x.var(ddof=1) / len(x), len(x) - 1) for x in samples if len(x) > 1]
-    gap, variance = samples[0].mean() - samples[1].mean() - by, sum(error for error, _ in errors)
-    reach = 0.0
-    if variance > 0:
-        reach = stats.t.ppf(0.975, variance**2 / sum(error**2 / free for error, free in errors)) * variance**0.5
-    return bool(gap > 0) if abs(gap) > reach else None
+    first_mean, first_std, first_count = _describe(first)
+    second_mean, second_std, second_count = _describe(second)
+    # The interval leaves out `by` exactly when the two-sided test rejects that difference at 5%.
+    test = stats.ttest_ind_from_stats(
+        first_mean - by, first_std, first_count, second_mean, second_std, second_count, equal_var=False
+    )
+    return bool(test.statistic > 0) if test.pvalue < 0.05 else None
 
 
 def above(prediction: str, first: Any, second: Any, style: str = ".1f", *, by: float = 0.0) -> Check:
+    """Checks that `first` is over `second` + `by`. `style` formats the measured values."""
     return Check(prediction, _against(first, second, style), exceeds(first, second, by))
 
 
 def below(prediction: str, first: Any, second: Any, style: str = ".1f", *, within: float = 0.0) -> Check:
-    """That `first` is under `second` + `within`."""
+    """Checks that `first` is under `second` + `within`. `style` formats the measured values."""
     return Check(prediction, _against(first, second, style), exceeds(second, first, -within))
 
 
+def similar(prediction: str, first: Any, second: Any, *, within: float) -> Check:
+    """Checks that `first` and `second` differ by less than `within`, in both directions."""
+    measured = _against(first, second, ".1f")
+    sides = {exceeds(first, second, -within), exceeds(second, first, -within)}
+    if False in sides:
+        return Check(prediction, measured, False)
+    return Check(prediction, measured, None if None in sides else True)
+
+
 def control(check: Check) -> Check:
-    """A side condition, which can count against a claim but never for it."""
+    """Marks a check as a side condition, which can count against a claim but never for it."""
     return check._replace(is_control=True)
 
 
-def similar(prediction: str, first: Any, second: Any, *, within: float) -> Check:
-    sides = {exceeds(first, second, -within), exceeds(second, first, -within)}
-    return Check(
-        prediction, _against(first, second, ".1f"), False if False in sides else None if None in sides else True
-    )
+def _describe(sample: Any) -> tuple[float, float, int]:
+    """Returns a sample's mean, standard deviation and size."""
+    values = np.atleast_1d(sample).astype(float)
+    if len(values) == 1 or np.isinf(values).any():
+        # Such a mean counts as exact. Without variance the size has no effect, but SciPy needs it to be at least 2.
+        return values.mean(), 0.0, 2
+    return values.mean(), values.std(ddof=1), len(values)
 
 
 def _against(first: Any, second: Any, style: str) -> str:
-    """A bare number is a threshold, which the prediction states."""
+    """Formats both sides. If `second` is a bare number it is left out, since the prediction states that threshold."""
     return spread(first, style) + (f" against {spread(second, style)}" if np.ndim(second) else "")

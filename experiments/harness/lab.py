@@ -1,4 +1,4 @@
-"""The one way in which experiments sweep, resume and store their results."""
+"""How an experiment sweeps over settings, resumes, and writes its results."""
 
 import dataclasses
 import itertools
@@ -43,7 +43,9 @@ class Lab:
     """Collects an experiment's parts, each a list of flat rows."""
 
     def __init__(self, name: str, workdir: Path, *, seeds: int, smoke: bool):
-        self.name, self.smoke, self.seeds = name, smoke, range(1 if smoke else seeds)
+        self.name = name
+        self.smoke = smoke
+        self.seeds = range(1 if smoke else seeds)
         self.store = Store(workdir / "smoke" if smoke else workdir)
         self._parts: dict[str, list[Row]] = {}
 
@@ -73,22 +75,22 @@ class Lab:
             print(f"{self.name}, {part}: {number} of {len(cells)}, {labels}", file=sys.stderr, flush=True)
             kept = list(rates or [config.training.learning_rate])
             if choose_rate and len(kept) > 1:
-                losses = [self.store.outcome(_vary(config, rate, 0))["validation_loss"] for rate in kept]
+                losses = [self.store.outcome(_with_rate_and_seed(config, rate, 0))["validation_loss"] for rate in kept]
                 kept = [kept[int(np.argmin([math.inf if loss is None else loss for loss in losses]))]]
             for rate, seed in itertools.product(kept, self.seeds):
-                measured = self.store.measured(f"{self.name}.{part}", _vary(config, rate, seed), measure)
+                measured = self.store.measured(f"{self.name}.{part}", _with_rate_and_seed(config, rate, seed), measure)
                 rows.append(labels | {"rate": rate, "seed": seed} | measured)
             if not self.smoke:
                 # Hundreds of compiled programs would exhaust the process's memory maps.
                 jax.clear_caches()
 
     def once(self, part: str, measure: Callable[..., list[Row]], *inputs: Any) -> None:
-        """A part that does not use the trainer: `measure(*inputs)`. Other inputs are measured anew."""
+        """Adds the rows of `measure(*inputs)` as a part. They are stored, and measured again only for other inputs."""
         print(f"{self.name}, {part}", file=sys.stderr, flush=True)
         self._parts[part] = self.store.computed(f"{self.name}.{part}", measure, *inputs)
 
     def multi30k(self) -> dict[str, list[corpora.Pair]]:
-        """Multi30k's splits; in a smoke run, a few generated sentences in their place."""
+        """Returns Multi30k's splits, or in a smoke run a few generated sentences in their place."""
         if not self.smoke:
             folder = corpora.multi30k_folder()
             return {split: corpora.read_pairs(folder, split) for split in corpora.SPLITS}
@@ -98,16 +100,17 @@ class Lab:
         return dict(zip(corpora.SPLITS, (train, held_out, corpora.unseen_pairs(task)), strict=True))
 
     def training_on(self, splits: Mapping[str, Sequence[corpora.Pair]]) -> Settings:
+        """Writes these splits to the work directory, and returns the settings that train on them."""
         return corpora.english_to_french(self.store.corpus(splits))
 
     def pretrained(self, name: str) -> Translator:
-        """That model; in a smoke run, which needs no download, a tiny one of ours."""
+        """Loads a pretrained model. A smoke run trains a tiny one in its place, so that it needs no download."""
         if not self.smoke:
             return load(name)
         return self.store.run(training.load_config(_RECIPES / "grammar_transformer.toml", _TINY)).translator
 
     def save(self) -> Path:
-        """One row to a line, so that a change to the results reads well as a diff."""
+        """Writes NAME.json and returns its path. It has one row to a line, so that a change reads well as a diff."""
         about = {
             "minutes": round(self.store.minutes, 1),
             "device": jax.devices()[0].device_kind,
@@ -122,13 +125,14 @@ class Lab:
 
 
 def conduct(name: str, experiment: Callable[[Lab], None]) -> None:
-    """An experiment's `main`: parses the flags, measures, and writes WORKDIR/NAME.json and WORKDIR/NAME.md."""
+    """Runs an experiment as a script: parses the flags, measures, and writes WORKDIR/NAME.json and WORKDIR/NAME.md."""
 
     def main() -> None:
         runtime.configure()
         lab = Lab(name, Path(_WORKDIR.value), seeds=_SEEDS.value, smoke=SMOKE.value)
         experiment(lab)
-        print(results := lab.save())
+        results = lab.save()
+        print(results)
         if not lab.smoke:
             page.write(page.read_chapters({name: results}), results.with_suffix(".md"))
             print(results.with_suffix(".md"))
@@ -137,13 +141,14 @@ def conduct(name: str, experiment: Callable[[Lab], None]) -> None:
 
 
 def levels(key: str, *values: Any) -> dict[Any, Settings]:
-    """A factor whose levels are the values of one config key."""
+    """Returns a factor whose levels are the values of one config key."""
     return {value: {key: value} for value in values}
 
 
 def attention(**settings: Any) -> dict[str, Any]:
+    """Returns these settings under their full keys, which start with "model.attention."."""
     return {f"model.attention.{key}": value for key, value in settings.items()}
 
 
-def _vary(config: training.Config, rate: float, seed: int) -> training.Config:
+def _with_rate_and_seed(config: training.Config, rate: float, seed: int) -> training.Config:
     return dataclasses.replace(config, training=dataclasses.replace(config.training, learning_rate=rate, seed=seed))

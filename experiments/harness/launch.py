@@ -1,4 +1,4 @@
-"""Starting a script."""
+"""The entry point that all scripts share, and their --smoke flag."""
 
 import sys
 from collections.abc import Callable
@@ -11,7 +11,7 @@ SMOKE = flags.DEFINE_bool("smoke", False, "Use tiny sizes, to check that the scr
 
 
 def launch(main: Callable[[], None]) -> None:
-    """Parses the flags and calls `main`, without the libraries' chatter that absl turns on."""
+    """Parses the flags and calls `main`. It hides the libraries' info logs, and reports bad input in one line."""
 
     def quietly(arguments: list[str]) -> None:
         if arguments[1:]:

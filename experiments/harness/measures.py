@@ -1,4 +1,4 @@
-"""What several experiments ask of a trained model."""
+"""Measures of a trained model that several experiments share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,14 +19,18 @@ _BATCH = 50
 
 
 def batch_of(translator: Translator, pairs: Sequence[Pair]) -> tuple[Sequences, Sequences, Sequences]:
-    """The source, the decoder's inputs and its targets."""
+    """Returns the pairs as one batch: the source, the decoder's inputs and its targets."""
     source, target = (Sequences.pad(translator.tokenizer.encode(side)) for side in zip(*pairs, strict=True))
     return source, target.shift_right(translator.tokenizer.start_id), target
 
 
 def token_scores(translator: Translator, pairs: Sequence[Pair]) -> tuple[np.ma.MaskedArray, np.ma.MaskedArray]:
-    """Each target token's loss in nats, and whether it is the likeliest, given the tokens before it. [pairs, T]."""
-    whole, scores = batch_of(translator, pairs), []
+    """Returns each target token's loss in nats and whether it is the likeliest, given the tokens before it.
+
+    Both are [pairs, T], with the padding masked.
+    """
+    whole = batch_of(translator, pairs)
+    scores = []
     for start in range(0, len(pairs), _BATCH):
         # The last batch wraps around, so that there is one shape to compile.
         rows = np.arange(start, start + min(_BATCH, len(pairs))) % len(pairs)
@@ -38,13 +42,14 @@ def token_scores(translator: Translator, pairs: Sequence[Pair]) -> tuple[np.ma.M
 
 
 def loss(run: Run) -> Row:
-    """At most the loss of the first step, which is also what a run that diverged gets."""
-    first, last = run.metrics[0]["loss"], token_scores(run.translator, unseen_pairs(run.config.data))[0].mean()
+    """Measures the loss on unseen pairs, capped at the first step's loss. A run that diverged gets that cap."""
+    first = run.metrics[0]["loss"]
+    last = token_scores(run.translator, unseen_pairs(run.config.data))[0].mean()
     return {"loss": float(last) if "validation_loss" in run.metrics[-1] and last < first else first}
 
 
 def translate(translator: Translator, pairs: Sequence[Pair]) -> list[str]:
-    """Greedily. A model that diverged may be unable to write anything."""
+    """Translates the sources greedily. If a model that diverged cannot write anything, the translations are empty."""
     try:
         return translator.translate([source for source, _ in pairs], beam=1)
     except FloatingPointError:
@@ -61,7 +66,7 @@ def greedy_bleu(run: Run) -> Row:
 
 
 def probed(run: Run, statistic: str, reduce: Any = np.mean) -> list[float]:
-    """A statistic at each probed step, reduced over all heads of all layers."""
+    """Returns a statistic at each probed step, reduced over all heads of all layers."""
     lines = (line["attention"].values() for line in run.metrics if "attention" in line)
     return [float(reduce(np.array([site[statistic] for site in sites], float))) for sites in lines]
 

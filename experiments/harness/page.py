@@ -15,6 +15,8 @@ _PICTURES = "images/findings"
 
 
 class Chapter(NamedTuple):
+    """One experiment's part of the page. `about` has its machine and its time, and `runs` and `diverged` are counts."""
+
     title: str
     command: str
     method: str
@@ -28,12 +30,19 @@ def read_chapters(files: Mapping[str, Path]) -> list[Chapter]:
     """Judges each experiment's result file with its `verdicts` module."""
     chapters = []
     for name, path in files.items():
-        verdicts, results = importlib.import_module(f"experiments.{name}.verdicts"), read_results(path)
+        verdicts = importlib.import_module(f"experiments.{name}.verdicts")
+        results = read_results(path)
         diverged = [row["diverged"] for table in results.values() for row in table.rows if "diverged" in row]
-        texts = verdicts.TITLE, verdicts.COMMAND, verdicts.METHOD.strip()
-        chapters.append(
-            Chapter(*texts, results["about"].rows[0], len(diverged), sum(diverged), verdicts.findings(results))
+        chapter = Chapter(
+            title=verdicts.TITLE,
+            command=verdicts.COMMAND,
+            method=verdicts.METHOD.strip(),
+            about=results["about"].rows[0],
+            runs=len(diverged),
+            diverged=sum(diverged),
+            findings=verdicts.findings(results),
         )
+        chapters.append(chapter)
     return chapters
 
 
@@ -44,6 +53,8 @@ def render(chapters: Sequence[Chapter]) -> str:
 
 
 def write(chapters: Sequence[Chapter], path: Path) -> None:
-    for finding in (finding for chapter in chapters for finding in chapter.findings):
-        plots.save(finding.panels, path.parent / _PICTURES / f"{finding.name}.png")
+    """Writes the page, and its pictures in images/findings beside it."""
+    for chapter in chapters:
+        for finding in chapter.findings:
+            plots.save(finding.panels, path.parent / _PICTURES / f"{finding.name}.png")
     path.write_text(render(chapters), encoding="utf-8")

@@ -1,6 +1,7 @@
-"""The one way in which results are drawn. Each function returns a panel, which draws on an `Axes` when called."""
+"""Pictures of results. A panel is a function that draws on one `Axes`, and `save` lays several out in a file."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _STYLE: Any = [
 
 
 def lines(table: Table, x: str, y: str, by: str | None = None, *, legend: bool = True, **settings: Any) -> Panel:
-    """The mean of y at each x, a line for each level of `by`, with the range over seeds shaded."""
+    """Returns a panel with the mean of y at each x, a line for each level of `by`, and the range over seeds shaded."""
 
     def draw(axes: Axes) -> None:
         groups = table.groups(by) if by else {"": table}
@@ -43,7 +44,7 @@ def lines(table: Table, x: str, y: str, by: str | None = None, *, legend: bool =
 
 
 def dots(table: Table, category: str, x: str, **settings: Any) -> Panel:
-    """A bar at each category's mean, and a dot for each of its rows."""
+    """Returns a panel with a bar at each category's mean, and a dot for each of its rows."""
 
     def draw(axes: Axes) -> None:
         groups = [group[x] for group in table.groups(category).values()]
@@ -69,7 +70,7 @@ def heatmap(weights: Any, rows: Sequence[str], columns: Sequence[str], **setting
 
 def save(panels: Sequence[Panel], path: Path) -> None:
     columns = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     with matplotlib.style.context(_STYLE):
         figure = Figure(figsize=(min(4.4 * columns, 10), 2.8 * rows), layout="constrained")
         for index, panel in enumerate(panels, 1):

@@ -26,9 +26,10 @@ class Run(NamedTuple):
 
 
 class Store:
-    """Everything is filed under a digest of what decides it, so a changed recipe or corpus starts afresh.
+    """Keeps runs and measurements under a digest of their inputs, so that a changed recipe or corpus starts afresh.
 
-    A measure's code is no part of that. After changing it, delete the files named EXPERIMENT.PART.*; the runs stay.
+    The digest does not cover a measure's code. After changing that, delete the files named EXPERIMENT.PART.*, which
+    keeps the trained runs.
     """
 
     def __init__(self, folder: Path):
@@ -37,10 +38,11 @@ class Store:
 
     @property
     def minutes(self) -> float:
-        """How long all that was asked for took when it was first computed."""
+        """The total time that the requested results took when they were first computed."""
         return sum(self._seconds.values()) / 60
 
     def run(self, config: training.Config) -> Run:
+        """Trains this config, or resumes or opens its stored run."""
         try:
             translator = training.train(config, self._folder_of(config))
         except training.Diverged as error:
@@ -48,16 +50,18 @@ class Store:
         return Run(config, translator, training.read_metrics(self._folder_of(config)))
 
     def outcome(self, config: training.Config) -> Row:
+        """Returns whether this config's run diverged, and its last validation loss."""
+
         def train() -> Row:
             metrics = self.run(config).metrics
-            loss = (
-                metrics[-1].get("validation_loss") if metrics and metrics[-1]["step"] == config.training.steps else None
-            )
+            finished = metrics and metrics[-1]["step"] == config.training.steps
+            loss = metrics[-1].get("validation_loss") if finished else None
             return {"diverged": loss is None, "validation_loss": loss}
 
         return self._remembered(self._folder_of(config) / "outcome.json", train)
 
     def measured(self, name: str, config: training.Config, measure: Callable[[Run], Row]) -> Row:
+        """Returns the run's outcome together with what `measure` gives for it."""
         path = self._folder_of(config) / f"{name}.json"
         return self.outcome(config) | self._remembered(path, lambda: measure(self.run(config)))
 
@@ -66,7 +70,7 @@ class Store:
         return self._remembered(path, lambda: compute(*inputs))
 
     def corpus(self, splits: Mapping[str, Sequence[Pair]]) -> Path:
-        """A folder that holds these splits."""
+        """Writes these splits to a folder, and returns it."""
         folder = self.folder / "corpora" / _digest(repr(splits))
         for split, pairs in splits.items():
             for language, side in zip(("en", "fr"), zip(*pairs, strict=True), strict=True):
@@ -74,7 +78,7 @@ class Store:
         return folder
 
     def _folder_of(self, config: training.Config) -> Path:
-        # A corpus's folder is named by its text, so the rest of its path may change.
+        # A corpus's folder is named by a digest of its text, so only that name counts, and the work directory can move.
         moved = dataclasses.replace(config, data=dataclasses.replace(config.data, path=Path(config.data.path).name))
         return self.folder / "runs" / _digest(json.dumps(dataclasses.asdict(moved), default=_describe, sort_keys=True))
 
@@ -98,7 +102,7 @@ def _digest(text: str) -> str:
 
 
 def _rounded(x: Any) -> Any:
-    """Plain JSON with four significant digits, and null for what is not finite."""
+    """Converts to plain JSON values, with four significant digits, and null for what is not finite."""
     if isinstance(x, dict):
         return {key: _rounded(value) for key, value in x.items()}
     if isinstance(x, list | tuple):
@@ -111,6 +115,7 @@ def _rounded(x: Any) -> Any:
 
 
 def write(path: Path, text: str) -> Path:
+    """Writes a file atomically, and returns its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The one way in which results are read and aggregated."""
+"""Reading results as tables, and selecting and aggregating their rows."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ class Table:
         return Table([row for row in self.rows if all(row[name] == level for name, level in levels.items())])
 
     def among(self, name: str, *levels: Any) -> "Table":
-        """The rows of these levels, in this order."""
+        """Returns the rows in which the column `name` has one of these levels, in the order of the levels."""
         return Table([row for level in levels for row in self.where(**{name: level}).rows])
 
     def groups(self, name: str) -> dict[Any, "Table"]:
@@ -40,9 +40,12 @@ class Table:
         return Table([row | {name: compute(row) for name, compute in columns.items()} for row in self.rows])
 
     def unfold(self, *names: str) -> "Table":
-        """Columns that hold curves become a row for each point, with its "index"."""
-        points = ((row, x) for row in self.rows for x in enumerate(zip(*(row[name] for name in names), strict=True)))
-        return Table([row | dict(zip(names, point, strict=True)) | {"index": i} for row, (i, point) in points])
+        """Turns these columns, which hold curves, into a row for each point, with its "index"."""
+        rows = []
+        for row in self.rows:
+            for index, point in enumerate(zip(*(row[name] for name in names), strict=True)):
+                rows.append(row | dict(zip(names, point, strict=True)) | {"index": index})
+        return Table(rows)
 
 
 Results = dict[str, Table]
@@ -53,6 +56,6 @@ def read_results(path: Path) -> Results:
 
 
 def spread(values: Any, style: str = ".1f") -> str:
-    """The mean, and the standard deviation if there are several values."""
+    """Formats the mean, with the standard deviation if there are several values."""
     values = np.atleast_1d(values)
     return format(values.mean(), style) + (f" ± {values.std(ddof=1):{style}}" if len(values) > 1 else "")

@@ -17,26 +17,30 @@ Times = dict[str, list[float]]
 
 
 def race(contestants: Mapping[str, Callable[[], Any]], rounds: int, *, warm_up: bool = True) -> Times:
-    """Seconds for each round. A contestant must return only once its work is done."""
+    """Returns each contestant's seconds in each round. A contestant must return only once its work is done.
+
+    With `warm_up`, an untimed round comes first.
+    """
     times: Times = {name: [] for name in contestants}
     for timed in [False] * warm_up + [True] * rounds:
         for name, contestant in contestants.items():
-            # Both libraries' threads spin for a moment after their work, which would slow the next contestant.
+            # JAX's and PyTorch's threads spin for a moment after their work, which would slow the next contestant.
             time.sleep(0.03)
             start = time.perf_counter()
             contestant()
-            times[name] += [time.perf_counter() - start] * timed
+            if timed:
+                times[name].append(time.perf_counter() - start)
         print(".", end="", file=sys.stderr, flush=True)
     return times
 
 
 def ratio(times: Times, numerator: str, denominator: str) -> float:
-    """The median over rounds of one contestant's time divided by another's."""
+    """Returns the median over rounds of one contestant's time divided by another's."""
     return statistics.median(a / b for a, b in zip(times[numerator], times[denominator], strict=True))
 
 
 def torch_device() -> str:
-    """Where a peer runs, to be on the same hardware as JAX."""
+    """Returns PyTorch's name for the hardware that JAX runs on."""
     return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 

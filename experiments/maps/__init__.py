@@ -1,1 +1,1 @@
-"""What attention maps show, and whether they mean it: claims 21 to 25."""
+"""What attention maps show, and whether they explain the predictions: claims 21 to 25."""

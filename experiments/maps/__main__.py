@@ -1,4 +1,4 @@
-"""python -m experiments.maps [--smoke] [--workdir=W] [--data=DIR] [--gold=DIR]"""
+"""Measures claims 21 to 25: python -m experiments.maps [--smoke] [--workdir=W] [--data=DIR] [--gold=DIR]"""
 
 import functools
 from pathlib import Path
@@ -17,7 +17,8 @@ from experiments.maps import faithfulness, gold_links, idling, sinks
 _GOLD = flags.DEFINE_string(
     "gold", None, "A folder of English-French gold links, as experiments.alignment takes. Without it, T5 is not scored."
 )
-FLAN_T5, GPT2 = "google/flan-t5-small", "openai-community/gpt2"
+FLAN_T5 = "google/flan-t5-small"
+GPT2 = "openai-community/gpt2"
 # The example of Bahdanau et al. (2015).
 EXAMPLE = "The agreement on the European Economic Area was signed in August 1992."
 NORMALIZERS = {
@@ -28,7 +29,7 @@ NORMALIZERS = {
 
 
 def example(translator: Translator) -> list[Row]:
-    """The last layer's mean by word: a source word's tokens are summed, and an output word's averaged."""
+    """Returns the last layer's mean map by word. A source word's tokens are summed, and an output word's averaged."""
     (trace,) = analysis.trace(translator, [EXAMPLE], prefix=T5_PREFIX)
     rows, columns, weights = trace.by_word("cross", layer=-1)
     return [{"source": columns, "output": rows, "weights": weights.round(3)}]
@@ -47,8 +48,10 @@ def alignment(run: Run) -> Row:
 
 
 def experiment(lab: Lab) -> None:
-    multi30k, gold = lab.multi30k(), _GOLD.value and gold_links.read_gold(Path(_GOLD.value))
-    pairs, t5 = multi30k["test"], functools.cache(lambda: lab.pretrained(T5))
+    multi30k = lab.multi30k()
+    pairs = multi30k["test"]
+    gold = gold_links.read_gold(Path(_GOLD.value)) if _GOLD.value else None
+    t5 = functools.cache(lambda: lab.pretrained(T5))
     explain = functools.partial(faithfulness.of_last_layer, search_steps=1 if lab.smoke else 200)
 
     def pretrained_sinks(pairs: list[corpora.Pair]) -> list[Row]:

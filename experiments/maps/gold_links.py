@@ -30,13 +30,14 @@ def read_gold(folder: Path) -> list[Gold]:
 
 
 def diagonal(source: str, target: str) -> Links:
-    """What word order alone gives, with no model."""
-    sources, targets = len(source.split()), len(target.split())
-    return {(int((j + 0.5) * sources / targets), j) for j in range(targets)}
+    """Returns the links that word order alone gives, with no model."""
+    source_words = len(source.split())
+    target_words = len(target.split())
+    return {(int((j + 0.5) * source_words / target_words), j) for j in range(target_words)}
 
 
 def alignment(translator: Translator, gold: Sequence[Gold], prefix: str = "") -> Row:
-    """The layer, the head and the step are chosen on every other sentence, and the errors are those of the rest.
+    """Chooses the layer, the head and the step on every other sentence, and measures the errors on the rest.
 
     "content" and "function" are the shares of such words, among those with a sure link, whose heaviest source word in
     the last layer's mean is a gold link.

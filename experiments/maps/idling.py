@@ -10,7 +10,9 @@ from attention_jax import attend_single_head, normalizers
 from experiments.harness.table import Row
 from experiments.harness.toys import Kernels, train_bare_layer
 
-_SIZE, _TOKENS, _ACTIVE_SHARE = 32, 16, 0.25
+_SIZE = 32
+_TOKENS = 16
+_ACTIVE_SHARE = 0.25
 NORMALIZERS = {
     "softmax": normalizers.softmax,
     "sink logit": normalizers.softmax_with_sink,
@@ -20,9 +22,9 @@ NORMALIZERS = {
 
 @functools.partial(jax.jit, static_argnames=("normalizer", "steps"))
 def idle_weights(normalizer: str, seed: int, steps: int) -> Row:
-    """A flagged token must output the mean content of all tokens, and any other zero. The first token has no content.
+    """Trains the toy, and returns the unflagged queries' mean weight on the first token and on all keys, and the error.
 
-    Gives the mean weight of the unflagged queries on that first token, and on all keys.
+    A flagged token must output the mean content of all tokens, and any other zero. The first token has no content.
     """
 
     def attend(kernels: Kernels, rng: Array) -> tuple[Array, Array, Array]:
@@ -43,6 +45,6 @@ def idle_weights(normalizer: str, seed: int, steps: int) -> Row:
     return {
         "sink": jnp.mean(weights[..., 0], where=idle),
         "total": jnp.mean(weights.sum(axis=-1), where=idle),
-        # Always giving zero errs by the variance of a mean, on the flagged share of tokens.
+        # The error is relative to that of always giving zero: the variance of a mean, times the flagged share.
         "error": error / (_ACTIVE_SHARE / (_TOKENS - 1)),
     }

@@ -1,10 +1,11 @@
-"""Claims 21 to 25, judged."""
+"""The verdicts on claims 21 to 25."""
 
 from experiments.harness.evidence import Check, Finding, above, below
 from experiments.harness.plots import dots, heatmap, lines
 from experiments.harness.table import Results, Table, spread
 
-TITLE, COMMAND = "Reading maps", "python -m experiments.maps --gold=HANSARDS"
+TITLE = "Reading maps"
+COMMAND = "python -m experiments.maps --gold=HANSARDS"
 METHOD = """
 Unless a line says otherwise, a map is the last layer's cross-attention, as the mean of heads, while the model reads a
 reference translation of a Multi30k test sentence. Our en→fr model is `configs/multi30k_transformer.toml`, and our
@@ -13,7 +14,7 @@ Function words are those of a model-labelled list. `HANSARDS` is a folder with `
 github.com/neulab/awesome-align: the gold links of Och and Ney (2000), from the shared task of Mihalcea and Pedersen
 (2003). Without `--gold`, t5-small's alignment is left out.
 """
-_MUCH = 0.25
+_SINK_THRESHOLD = 0.25
 
 
 def findings(results: Results) -> list[Finding]:
@@ -39,7 +40,9 @@ def _alignment(results: Results) -> Finding:
         for model, x in scored.groups("model").items()
     ]
     (example,) = results["example"].rows
-    weights, rows, columns = example["weights"], example["output"], example["source"]
+    weights = example["weights"]
+    rows = example["output"]
+    columns = example["source"]
     text = "In the example of Bahdanau et al. (2015), with subwords merged, t5-small gives " + " and ".join(
         f"{output} → {source} {weights[rows.index(output)][columns.index(source)]:.2f}"
         for output, source in (("L'accord", "agreement"), ("août", "August"))
@@ -75,12 +78,12 @@ def _sinks(results: Results) -> Finding:
         above(
             "GPT-2: over 0.25 is on the first of 128 tokens, over all layers",
             results["first_token"]["mass"].mean(),
-            _MUCH,
+            _SINK_THRESHOLD,
             ".2f",
         )
     ]
     for model, x in models.groups("model").items():
-        checks.append(above(f"{model}: the median token puts over 0.25 on sinks", x["sink"], _MUCH, ".3f"))
+        checks.append(above(f"{model}: the median token puts over 0.25 on sinks", x["sink"], _SINK_THRESHOLD, ".3f"))
         checks.append(
             above(f"{model}: function words put more than content words", x["sink_function"], x["sink_content"], ".3f")
         )
@@ -108,8 +111,8 @@ def _sinks(results: Results) -> Finding:
 
 
 def _sum_to_one(runs: Table, toy: Table) -> Finding:
-    def lighter(model: str, arms: Table, column: str, what: str) -> list[Check]:
-        """Where softmax has no sink to remove, no difference can settle the claim."""
+    def halving_checks(model: str, arms: Table, column: str, what: str) -> list[Check]:
+        """Checks that each other normalizer halves softmax's figure. That is unclear if softmax has no sink."""
         others = arms.groups("normalizer")
         softmax = others.pop("softmax")
         checks = [
@@ -118,10 +121,10 @@ def _sum_to_one(runs: Table, toy: Table) -> Finding:
             )
             for name, x in others.items()
         ]
-        return checks if softmax["sink"].mean() > _MUCH else [check._replace(passed=None) for check in checks]
+        return checks if softmax["sink"].mean() > _SINK_THRESHOLD else [check._replace(passed=None) for check in checks]
 
-    checks = lighter("Toy", toy, "sink", "the weight on the empty token")
-    checks += lighter("Our en→fr model", runs, "share", "the sinks' share of a row")
+    checks = halving_checks("Toy", toy, "sink", "the weight on the empty token")
+    checks += halving_checks("Our en→fr model", runs, "share", "the sinks' share of a row")
     text = (
         "The toy is built to need a sink: in one bare layer, three queries in four must output zero, "
         "and the first token "

@@ -16,13 +16,15 @@ _FUNCTION_WORDS = frozenset(
 
 
 def word_class(word: str) -> str | None:
-    """ "function", "content", or None for punctuation and special tokens. "l'homme" is a content word."""
+    """Returns "function", "content", or None for punctuation and special tokens. "l'homme" is a content word."""
     parts = [] if word.startswith("<") else re.findall(r"\w+", word.lower())
-    return None if not parts else "function" if set(parts) <= _FUNCTION_WORDS else "content"
+    if not parts:
+        return None
+    return "function" if set(parts) <= _FUNCTION_WORDS else "content"
 
 
 def word_of_each(tokens: Sequence[str]) -> list[str]:
-    """The whole word that each of a trace's tokens belongs to; punctuation stands for itself."""
+    """Returns the whole word that each of a trace's tokens belongs to. Punctuation is a word of its own."""
     starts = [index for index, token in enumerate(tokens) if index == 0 or token.startswith(" ")]
     spans = (tokens[start:end] for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True))
     return [token if re.fullmatch(r"[.,;:!?]+", token) else "".join(span).strip() for span in spans for token in span]

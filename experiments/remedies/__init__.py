@@ -1,1 +1,1 @@
-"""How each remedy for large logits bears a wrong learning rate."""
+"""How well each remedy for large logits tolerates a wrong learning rate."""

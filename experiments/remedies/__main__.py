@@ -1,4 +1,4 @@
-"""python -m experiments.remedies [--smoke] [--workdir=W]"""
+"""Trains with each remedy at four learning rates: python -m experiments.remedies [--smoke] [--workdir=W]"""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The remedies, side by side."""
+"""The comparison of the remedies."""
 
 import numpy as np
 
@@ -6,7 +6,8 @@ from experiments.harness.evidence import Finding
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
-TITLE, COMMAND = "Remedies", "python -m experiments.remedies"
+TITLE = "Remedies"
+COMMAND = "python -m experiments.remedies"
 METHOD = """
 Each trains `configs/grammar_transformer.toml`, with one head of size 64, on the generated grammar. The first four rows
 are choices of scale. The others are added to 1/√d, as they are published; [the config page](config.md#modelattention)
@@ -20,12 +21,13 @@ def findings(results: Results) -> list[Finding]:
 
 
 def sensitivity(runs: Table) -> float:
-    """The mean over rates of the loss, which `measures.loss` caps, minus the best loss (Wortsman et al. 2023)."""
+    """Returns the mean loss over the rates minus the best (Wortsman et al. 2023). `measures.loss` caps each loss."""
     return float(runs["loss"].mean() - runs["loss"].min())
 
 
 def _sensitivity(runs: Table) -> Finding:
-    remedies, rates = runs.groups("remedy"), list(runs.groups("rate"))
+    remedies = runs.groups("remedy")
+    rates = list(runs.groups("rate"))
     scores = Table(
         [
             {"remedy": remedy, "sensitivity": sensitivity(one_seed)}
@@ -35,7 +37,8 @@ def _sensitivity(runs: Table) -> Finding:
     )
     table = [["Remedy", *(f"Loss at {rate:g}" for rate in rates), "Sensitivity", "Largest logit", "Entropy"]]
     for remedy, group in remedies.items():
-        losses, high = (spread(x["loss"], ".2f") for x in group.groups("rate").values()), group.where(rate=rates[-2])
+        losses = [spread(x["loss"], ".2f") for x in group.groups("rate").values()]
+        high = group.where(rate=rates[-2])
         table.append([remedy, *losses, spread(scores.where(remedy=remedy)["sensitivity"], ".2f"), *_attention(high)])
     text = (
         "Sensitivity is the mean over the rates of min(final loss, initial loss), minus the best loss (Wortsman et al. "
@@ -92,6 +95,6 @@ def _best(runs: Table) -> str:
 
 
 def _attention(runs: Table) -> list[str]:
-    """Logits differ by decades from seed to seed, so they get a median and a range."""
+    """Formats the largest logit and the entropy. The logit varies by decades, so it gets a median and a range."""
     logits = runs["max_logit"]
     return [f"{np.median(logits):,.0f} ({logits.min():,.0f} to {logits.max():,.0f})", spread(runs["entropy"], ".2f")]

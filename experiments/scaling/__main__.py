@@ -1,4 +1,4 @@
-"""python -m experiments.scaling [--smoke] [--workdir=W] [--data=DIR]"""
+"""Measures claims 1 to 10: python -m experiments.scaling [--smoke] [--workdir=W] [--data=DIR]"""
 
 import jax
 import numpy as np
@@ -34,7 +34,7 @@ def loss_and_growth(run: Run) -> Row:
 
 
 def translation_quality(run: Run) -> Row:
-    """With two signs of output that looks normal: its length, and that it differs from sentence to sentence."""
+    """Measures BLEU, and whether the output looks normal: its length, and the share of distinct translations."""
     pairs = corpora.unseen_pairs(run.config.data)
     hypotheses = measures.translate(run.translator, pairs)
     return {
@@ -56,7 +56,7 @@ def retrieval_toy(seeds: range, steps: int) -> list[Row]:
 
 
 def trained_scores(translator: Translator, pairs: list[corpora.Pair]) -> list[Row]:
-    """Each layer's spread of logits, position bias included, and how large W_K is beside W_Q."""
+    """Measures each layer's spread of logits, position bias included, and the norm of W_K divided by that of W_Q."""
     source, inputs, _ = measures.batch_of(translator, [(corpora.T5_PREFIX + source, x) for source, x in pairs[:32]])
     _, sites = jax.jit(probes.observe(lambda model, *batch: model.features(*batch)))(translator.model, source, inputs)
     norms = probes.projection_norms(translator.model)

@@ -8,7 +8,9 @@ from jax import Array
 from attention_jax import attend_single_head, scorers
 from experiments.harness.toys import Kernels, train_bare_layer
 
-SIZE, KEYS, CLASSES = 128, 16, 10
+SIZE = 128
+KEYS = 16
+CLASSES = 10
 
 
 def accuracy(scale: Array, seed: Array, steps: int) -> Array:

@@ -1,4 +1,4 @@
-"""Claims 1 to 10, judged."""
+"""The verdicts on claims 1 to 10."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,8 @@ from experiments.harness.evidence import Check, Finding, above, below, control, 
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Row, Table, spread
 
-TITLE, COMMAND = "The scale", "python -m experiments.scaling"
+TITLE = "The scale"
+COMMAND = "python -m experiments.scaling"
 METHOD = """
 The scale is that of Vaswani et al. (2017). Claims 1 to 7 are measured and judged by `attention-jax study saturation`,
 against their own numbers, on Gaussian queries and keys. The grid trains `configs/grammar_transformer.toml` on the
@@ -59,7 +60,8 @@ def _at_initialization(study: Row) -> Iterator[Finding]:
 
 
 def _stall(results: Results) -> Finding:
-    runs, toy = results["translation"], results["retrieval"]
+    runs = results["translation"]
+    toy = results["retrieval"]
     unscaled = runs.where(scale="unscaled")
     checks = [
         above(
@@ -99,7 +101,13 @@ def _onset(grid: Table) -> Finding:
     ]
     harm = Table(cells)
     correlation = stats.spearmanr(harm["saturated"], harm["ratio"])
-    calm = [cell["hurts_by_half"] for cell in cells if cell["saturated"] < 0.01]
+    unsaturated = [cell["hurts_by_half"] for cell in cells if cell["saturated"] < 0.01]
+    unclear = unsaturated.count(None)
+    harm_is_small = None
+    if True in unsaturated:
+        harm_is_small = False
+    elif set(unsaturated) == {False}:
+        harm_is_small = True
     checks = [
         Check(
             "The share of saturated rows ranks the settings by the harm done",
@@ -108,8 +116,8 @@ def _onset(grid: Table) -> Finding:
         ),
         Check(
             "Where under 1% of rows are saturated, the loss rises by less than half",
-            f"of {len(calm)} such settings, it does in {calm.count(False)}, and {calm.count(None)} are unclear",
-            False if True in calm else True if set(calm) == {False} else None,
+            f"of {len(unsaturated)} such settings, it does in {unsaturated.count(False)}, and {unclear} are unclear",
+            harm_is_small,
         ),
     ]
     sizes = harm.groups("head_size")
@@ -138,12 +146,12 @@ def _onset(grid: Table) -> Finding:
 
 def _harm(arms: Table) -> Row:
     scaled, unscaled = (arms.where(scale=scale) for scale in ("scaled", "unscaled"))
-    losses = np.log(unscaled["loss"]), np.log(scaled["loss"])
-    hurts = exceeds(*losses)
+    log_losses = [np.log(arm["loss"]) for arm in (unscaled, scaled)]
+    hurts = exceeds(*log_losses)
     text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
     return {
         "hurts": hurts,
-        "hurts_by_half": exceeds(*losses, by=np.log(1.5)),
+        "hurts_by_half": exceeds(*log_losses, by=np.log(1.5)),
         "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
         "saturated": unscaled["first_saturated"].mean(),
         "text": f"**{text}**" if hurts else text,
