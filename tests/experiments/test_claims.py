@@ -93,11 +93,26 @@ def test_similarity_needs_both_sides():
 
 
 def test_the_interval_is_welchs():
-    first, second = [5.0, 6.5, 7.0], [1.0, 1.2, 1.1, 0.8]
+    """Both means have the squared error 1/3, so there are 4 degrees of freedom. With one of them exact, there are 2."""
+    for second, margin in (([1, 2, 3], 2.7764 * (2 / 3) ** 0.5), (2, 4.3027 * (1 / 3) ** 0.5)):
+        edges = (4 - margin - 1e-3, 4 - margin + 1e-3, 4 + margin - 1e-3, 4 + margin + 1e-3)
+        assert [exceeds([5, 6, 7], second, by) for by in edges] == [True, None, None, False]
+
+
+def test_the_interval_allows_for_unequal_variances():
+    first = [5.0, 6.5, 7.0]
+    second = [1.0, 1.2, 1.1, 0.8]
     low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     outcomes = [exceeds(first, second, by) for by in (low - 1e-6, low + 1e-6, high - 1e-6, high + 1e-6)]
     assert outcomes == [True, None, None, False]
-    assert [exceeds(x, 1) for x in (2, 0, [2, 2], np.nan)] == [True, False, True, None]
+
+
+@pytest.mark.parametrize(
+    ("sample", "outcome"),
+    [(2, True), (0, False), (1, None), ([2, 2], True), (np.nan, None), ([5, np.nan], None), ([5, -np.inf], False)],
+)
+def test_a_sample_without_a_spread_is_compared_as_it_stands(sample, outcome):
+    assert exceeds(sample, 1) is outcome
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Each script at its smallest. Nothing here asserts a speed."""
+"""Each script at its smallest, as a command. test_benchmarks.py checks how the figures are computed."""
 
 import gzip
+import importlib.util
 import json
 
 import pytest
@@ -17,10 +18,16 @@ def table(output):
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
+def blank(row):
+    """The columns that have no figure."""
+    return {column for column, cell in row.items() if cell == "-"}
+
+
 def test_the_attention_benchmark():
     rows = table(run("benchmarks.attention", "--smoke", "--rounds=1"))
     assert [row["Pass"] for row in rows] == ["forward", "forward+backward"]
-    assert float(rows[0]["With statistics ÷ without"]) > 0
+    assert ["With statistics ÷ without" in blank(row) for row in rows] == [False, True]
+    assert ["Ours ÷ PyTorch" in blank(row) for row in rows] == [importlib.util.find_spec("torch") is None] * 2
 
 
 def test_the_probes_benchmark():
@@ -31,14 +38,19 @@ def test_the_probes_benchmark():
 def test_the_training_benchmark():
     pytest.importorskip("torch")
     rows = table(run("benchmarks.training", "--smoke", "--rounds=1", "--nocompile"))
-    assert [float(row["Speed ÷ eager PyTorch"]) > 0 for row in rows] == [True, True]
+    assert [row["Model"] for row in rows] == ["Transformer, 4+4 layers", "Bahdanau GRU"]
+    assert [blank(row) for row in rows] == [{"Speed ÷ torch.compile"}] * 2
 
 
 def test_the_memory_benchmark(tmp_path):
     for name in ("train.en", "train.fr", "val.en", "val.fr"):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(b"a b c\nd e\n"))
     rows = table(run("benchmarks.memory", "--smoke", f"--data={tmp_path}"))
-    assert [float(row["Peak, GB"]) > 0 for row in rows] == [True] * 3
+    assert [(row["Case"], blank(row)) for row in rows] == [
+        ("Additive attention, 64², A = 256", {"Seconds"}),
+        ("A gradient probe, 8 heads × 512", {"Seconds"}),
+        ("Loading the corpus 1 times over", set()),
+    ]
 
 
 def test_alignment_is_reported_on_the_sentences_not_chosen_on(tiny_run, tmp_path):

@@ -14,7 +14,8 @@ from attention_jax.cli.main import main
 from tests.commands import report_of
 
 HOSTILE = ["</s>", "<script>alert(1)</script>", "</script><img src=x onerror=alert(2)>", "$x^$", "{{7*7}}"]
-SOURCE, OUTPUTS = [" re", "d", *(f" {text}" for text in HOSTILE)], [" rou", "ge", " </s>"]
+SOURCE = [" re", "d", *(f" {text}" for text in HOSTILE)]
+OUTPUTS = [" rou", "ge", " </s>"]
 CROSS = np.random.default_rng(0).dirichlet(np.ones(7), (2, 3, 3))
 
 
