@@ -20,10 +20,9 @@ STORED_RUNS = sorted(path.parent for path in HERE.glob("fixtures/format_*/*/run.
 stored_runs = pytest.mark.parametrize("run", STORED_RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
 
 
-def test_the_public_surface_is_pinned():
-    pinned, now = set((HERE / "public_surface.txt").read_text(encoding="utf-8").splitlines()), set(surface())
-    assert not pinned - now, "users rely on these: only a new keyword with a default may change a line"
-    assert not now - pinned, "once released these are kept for good; if that is meant, pin them"
+def test_nothing_becomes_public_by_accident():
+    """test_released_surface.py holds what has been released. This file may be written again."""
+    assert surface() == (HERE / "public_surface.txt").read_text(encoding="utf-8").splitlines()
 
 
 def test_the_current_format_has_a_stored_run():
