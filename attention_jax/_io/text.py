@@ -1,10 +1,10 @@
-"""The one place where bytes become text."""
+"""Reading text. This is the one place where bytes become text."""
 
-import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import json
 import os
 import unicodedata
 import zlib
@@ -15,30 +15,36 @@ from typing import IO
 from attention_jax.errors import InputError, did_you_mean, unknown
 
 MAX_FILE_BYTES = 2**30
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"\xd0\xcf\x11\xe0": "an Office file",
-    b"BZh91AY": "bzip2 data",
-    b"\xfd7zXZ": "xz data",
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "rich text",
-}
+_NUL_ADVICE = (
+    "a file with NUL bytes is an archive, a spreadsheet or the like, to be saved as plain or gzipped text, "
+    "or it is UTF-16 without a byte-order mark, which needs --encoding=utf-16-le or --encoding=utf-16-be"
+)
 
 
 def read_lines(path: str | os.PathLike, *, encoding: str | None = None) -> list[str]:
-    """The lines of a plain or gzipped text file, without their ends, in Unicode's composed form."""
+    r"""Reads the lines of a plain or gzipped text file.
+
+    Args:
+        path: The file. Its lines may end in LF, CRLF or CR.
+        encoding: The file's encoding, if it is not UTF-8 and has no byte-order mark.
+
+    Returns:
+        The lines without their ends, in Unicode's composed form (NFC).
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from attention_jax import data
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "train.fr")
+        ...     _ = path.write_bytes("un été\r\nfin".encode("utf-16"))
+        ...     data.read_lines(path)
+        ['un été', 'fin']
+    """
     return split_lines(read_text(path, encoding))
 
 
 def read_text(path: str | os.PathLike, encoding: str | None) -> str:
+    """Returns a file's text, as `decode_stream` gives it."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder, but a text file is needed")
@@ -49,49 +55,48 @@ def read_text(path: str | os.PathLike, encoding: str | None) -> str:
 
 
 def missing_file(path: Path, *, also: Iterable[str] = ()) -> InputError:
-    """Suggests the nearest name in the same folder, or among `also`."""
+    """Returns an error that suggests the nearest name in the same folder, or among `also`."""
     names = [sibling.name for sibling in itertools.islice(path.parent.glob("*"), 1000)]
     return InputError(f"{path} does not exist{did_you_mean(path.name, [*sorted(names), *also])}")
 
 
 def decode_stream(stream: IO[bytes], name: str, encoding: str | None) -> str:
-    """Text with LF line ends. A lone CR is a line end only in a file that has no LF."""
+    """Returns the stream's text with LF line ends. A lone CR is a line end only in a file that has no LF."""
     data = _read_bounded(stream, name)
     if data.startswith(b"\x1f\x8b"):
         try:
             data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name)  # type: ignore[arg-type]
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{name} is a damaged gzip file: {error}") from None
-    for magic, kind in _OTHER_FORMATS.items():
-        if data.startswith(magic):
-            raise InputError(f"{name} is {kind}; save it as plain or gzipped text")
+    # Other formats are refused for their NUL bytes. These two can be pure ASCII, and would pass for sentences.
+    if data.startswith((b"%PDF-", b"{\\rtf")):
+        raise InputError(f"{name} is a PDF or rich text; save it as plain or gzipped text")
     text = _decode(data, name, encoding).replace("\ufeff", "").removesuffix("\x1a")
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
-        raise InputError(
-            f"{name}, line {line}: has a NUL character, so it is not text, or is UTF-16 without a byte-order mark; "
-            "then pass --encoding=utf-16-le or --encoding=utf-16-be"
-        )
+        raise InputError(f"{name}, line {line}: has a NUL character; {_NUL_ADVICE}")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
     return unicodedata.normalize("NFC", text)
 
 
 def split_lines(text: str) -> list[str]:
-    # str.splitlines would also break at a form feed, U+0085 and U+2028.
+    """Splits at LF only. `str.splitlines` would also split at a form feed, U+0085 and U+2028."""
     lines = text.split("\n")
     return lines if lines[-1] else lines[:-1]
 
 
 def tidy(sentence: str) -> str:
-    """Composed accents, and single spaces in place of any whitespace, so that the result is one line."""
+    """Composes accents and turns any whitespace into single spaces, so that the result is one line."""
     return " ".join(unicodedata.normalize("NFC", sentence.replace("\ufeff", "")).split())
 
 
 def _read_bounded(stream: IO[bytes], name: str) -> bytes:
-    chunks, size = [], 0
+    chunks = []
+    size = 0
     while chunk := stream.read(2**24):
         chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_FILE_BYTES:
+        size += len(chunk)
+        if size > MAX_FILE_BYTES:
             raise InputError(f"{name} holds over {MAX_FILE_BYTES:,} bytes of text, the limit for one file")
     return b"".join(chunks)
 
@@ -101,18 +106,22 @@ def _decode(data: bytes, name: str, encoding: str | None) -> str:
         "a".encode(encoding or "utf-8")
     except LookupError:
         raise unknown("encoding", encoding, ["utf-8", "utf-16", "cp1252", "latin-1", "mac-roman"]) from None
-    marked = next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), None)
+    # It gives these three names only for a byte-order mark. Its other answers are guesses that suit only JSON.
+    detected = json.detect_encoding(data)
+    has_mark = detected in ("utf-8-sig", "utf-16", "utf-32")
     # Text in another encoding is almost never valid UTF-8, so one flag can serve a pair of differently saved files.
-    if not marked and encoding and b"\x00" not in data and b"\x1b" not in data:
+    # The exceptions are UTF-16, which has NUL bytes, and ISO 2022, which has escape bytes.
+    if not has_mark and encoding and b"\x00" not in data and b"\x1b" not in data:
         with contextlib.suppress(UnicodeDecodeError):
             return data.decode("utf-8")
-    codec = marked or encoding or "utf-8"
+    codec = detected.removesuffix("-sig") if has_mark else encoding or "utf-8"
     try:
         return data.decode(codec)
     except UnicodeDecodeError as error:
         before = data[: error.start].decode(codec, errors="replace")
         line = (before.count("\n") or before.count("\r")) + 1
+        is_binary = b"\x00" in data and not has_mark
+        advice = _NUL_ADVICE if is_binary else "name the file's encoding, as in --encoding=cp1252"
         raise InputError(
-            f"{name}, line {line}: byte 0x{data[error.start]:02x} is not valid {codec}; "
-            "name the file's encoding, as in --encoding=cp1252"
+            f"{name}, line {line}: byte 0x{data[error.start]:02x} is not valid {codec}; {advice}"
         ) from None

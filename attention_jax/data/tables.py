@@ -15,11 +15,13 @@ from attention_jax.errors import InputError, unknown
 Row = tuple[int, str, str]
 
 _DELIMITERS = "\t,;|"
-_HEADER_WITHIN = 20
+_HEADER_WITHIN_LINES = 20
+# A whole field of a TSV file in quotes, with any quotes inside it doubled.
+_QUOTED_FIELD = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 
 def read_table(path: Path, source: str, target: str, encoding: str | None) -> Iterator[Row]:
-    """The format is recognized from the content, since files are often misnamed."""
+    """Returns the rows of two columns. The format is recognized from the content, since files are often misnamed."""
     text = read_text(path, encoding)
     start = text[:1000].lstrip()
     if not start:
@@ -44,7 +46,7 @@ def _json_rows(path: Path, text: str, source: str, target: str) -> Iterator[Row]
 
 
 def _json_field(record: dict, name: str, where: str) -> str:
-    """A dotted name, such as translation.en, reaches into nested objects."""
+    """Returns a record's sentence. A dotted name, such as translation.en, reaches into nested objects."""
     head, _, tail = name.partition(".")
     if name not in record and isinstance(record.get(head), dict) and tail:
         return _json_field(record[head], tail, where)
@@ -67,14 +69,13 @@ def _delimited_rows(path: Path, text: str, source: str, target: str) -> Iterator
     for wanted in (source, target):
         if names.count(_column_name(wanted)) > 1:
             raise InputError(f"{path}, line {header_line}: the column {wanted!r} appears twice")
-    columns = names.index(_column_name(source)), names.index(_column_name(target))
-    width = max(index for index, name in enumerate(names) if name) + 1
+    columns = [names.index(_column_name(wanted)) for wanted in (source, target)]
     body = "".join(text.split("\n", header_line)[header_line:])
     quoted = delimiter != "\t" or _has_spreadsheet_quotes(body)
     for number, fields in _records(path, body, delimiter, quoted, header_line):
         if not "".join(fields).strip() or [_column_name(field) for field in fields] == names:
             continue
-        if len(fields) <= max(columns) or "".join(fields[max(width, len(header)) :]).strip():
+        if len(fields) <= max(columns) or "".join(fields[len(header) :]).strip():
             raise InputError(
                 f"{path}, line {number}: has {len(fields)} fields but the header has {len(header)}; "
                 f"a sentence that holds {delimiter!r} must be in double quotes"
@@ -83,17 +84,18 @@ def _delimited_rows(path: Path, text: str, source: str, target: str) -> Iterator
 
 
 def _find_header(path: Path, text: str, source: str, target: str) -> tuple[int, str, list[str]]:
-    """The first line that names both columns; spreadsheets often put a title above it."""
-    wanted, widest = {_column_name(source), _column_name(target)}, [""]
-    lines = text[:100_000].replace("\r", " ").split("\n")[:_HEADER_WITHIN]
+    """Returns the number, delimiter and fields of the first line that names both columns. A title may be above it."""
+    wanted = {_column_name(source), _column_name(target)}
+    likely_header = [""]
+    lines = text[:100_000].replace("\r", " ").split("\n")[:_HEADER_WITHIN_LINES]
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         if wanted <= {_column_name(field) for field in fields}:
             return number, delimiter, fields
-        if len(widest) == 1 and len(fields) > 1:
-            widest = fields
-    absent = source if _column_name(source) not in map(_column_name, widest) else target
-    choices = [tidy(field)[:40] for field in widest if field.strip()]
+        if len(likely_header) == 1 and len(fields) > 1:
+            likely_header = fields
+    absent = source if _column_name(source) not in map(_column_name, likely_header) else target
+    choices = [tidy(field)[:40] for field in likely_header if field.strip()]
     raise InputError(f"{path}: the header must name both columns: {unknown('column', absent, choices)}")
 
 
@@ -102,26 +104,25 @@ def _column_name(field: str) -> str:
 
 
 def _has_spreadsheet_quotes(body: str) -> bool:
-    """Whether a TSV file's quotes are syntax, as spreadsheets write them, and not part of its sentences."""
+    """Whether a TSV file's quotes are syntax, as spreadsheets write them, and not part of its sentences.
+
+    A sentence that is wholly in quotes may be speech, so the quotes must also follow one of the three ways in which
+    programs write TSV. Without any one of these tests, that kind of file would silently keep its quotes.
+    """
     if '"' not in body:
         return False
-    unexplained = re.sub(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])', "", body)
-    if '"' in unexplained:
+    unquoted = _QUOTED_FIELD.sub("", body)
+    if '"' in unquoted:
         return False
-    # A sentence that is wholly in quotes is speech, unless something shows that a program put them there.
-    rows = [line for line in body.split("\n") if line.strip()]
-    return '""' in body or all('"' in row for row in rows) or _quotes_protect_something(body)
-
-
-def _quotes_protect_something(body: str) -> bool:
-    """Excel quotes just the fields that hold a comma, and any writer those that hold a tab or a line break."""
-    fields = re.findall(r'"([^"]*)"', body)
-    if any("\t" in field or "\n" in field for field in fields):
-        return True
-    return all("," in field for field in fields) and "," not in re.sub(r'"[^"]*"', "", body)
+    fields = _QUOTED_FIELD.findall(body)
+    quotes_where_needed = any('""' in field or "\t" in field or "\n" in field for field in fields)
+    quotes_every_row = all('"' in row for row in body.split("\n") if row.strip())
+    quotes_commas_like_excel = "," not in unquoted and all("," in field for field in fields)
+    return quotes_where_needed or quotes_every_row or quotes_commas_like_excel
 
 
 def _records(path: Path, body: str, delimiter: str, quoted: bool, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    """Yields each record's first line number and its fields. `skipped` lines of the file precede `body`."""
     if not quoted:
         yield from ((number, line.split(delimiter)) for number, line in enumerate(split_lines(body), skipped + 1))
         return
