@@ -1,7 +1,7 @@
 """Checkpoints: `checkpoints/STEP/` holds `model/` and `optimizer/` (Orbax) and `progress.json`.
 
-A checkpoint gets its name, in one rename, only once all of it is on the disk, and loses its name before it is
-deleted. So whatever has a number for a name is whole.
+A checkpoint is written under another name, flushed to the disk, and then renamed to its step. It is also renamed
+before it is deleted. A folder whose name is a number is therefore always whole.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ Tree = TypeVar("Tree")
 
 @dataclasses.dataclass
 class Progress:
-    """All that a run needs, besides its arrays, to go on as if it had never stopped."""
+    """Everything besides its arrays that a run needs to resume exactly. The fields are the keys of progress.json."""
 
     step: int = 0
     epoch: int = 0
@@ -47,7 +47,16 @@ class Progress:
         return cls(**json.loads(text))
 
 
+# Orbax writes and reads the arrays, but its CheckpointManager (as of 0.12.13) cannot replace this class:
+# - It saves each item as a folder, so it cannot write progress.json, which the stored format has as a file.
+# - It renames a checkpoint without an fsync, so after a power cut a listed checkpoint need not be whole.
+# - It deletes in place, and still lists a checkpoint whose deletion was killed. With `todelete_subdir` it only
+#   moves the checkpoint, and frees no space.
+# - Listing needs Orbax's import, which a new run would pay before its first step.
+# Saves are synchronous, so there is nothing to wait on.
 class Checkpoints:
+    """The checkpoints of one work directory. Only `save` changes anything on the disk."""
+
     def __init__(self, workdir: Path):
         # Orbax needs absolute paths.
         self._folder = workdir.resolve() / "checkpoints"
@@ -65,7 +74,7 @@ class Checkpoints:
             raise _damaged(path.parent, error) from None
 
     def save(self, progress: Progress, model: Any, optimizer: Any, config: TrainingConfig) -> None:
-        """Saves, then deletes all but the newest, the best and the last few regular checkpoints."""
+        """Saves a checkpoint, then deletes all but the newest, the best and the last few regular ones."""
         partial = self._folder / ".partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -81,20 +90,20 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             # Orbax reports a failed write as a ValueError, with a page of detail.
             shutil.rmtree(partial, ignore_errors=True)
-            full = "No space left" in str(error) or "quota" in str(error)
-            cause = "the disk is full" if full else str(error).splitlines()[0][:200]
+            is_full = "No space left" in str(error) or "quota" in str(error)
+            cause = "the disk is full" if is_full else str(error).splitlines()[0][:200]
             raise OSError(
-                errno.ENOSPC if full else errno.EIO,
+                errno.ENOSPC if is_full else errno.EIO,
                 f"could not save step {progress.step}: {cause}; earlier checkpoints are whole, so run again to resume",
                 str(self._folder),
             ) from None
-        for step in set(self.steps()) - {progress.best_step, *self._recent(config)}:
-            shutil.rmtree(self._folder / ".deleted", ignore_errors=True)
-            shutil.rmtree((self._folder / str(step)).rename(self._folder / ".deleted"))
+        for step in set(self.steps()) - {progress.best_step, *self._recent_steps(config)}:
+            self._delete(step)
 
     def restore(self, step: int, item: str, like: Tree) -> Tree:
-        """The "model" or "optimizer" of a step, on the host, in the structure and shapes of `like`."""
-        path, wanted = self._folder / str(step), named_leaves(like)
+        """Returns the "model" or "optimizer" of a step, on the host, in the structure and shapes of `like`."""
+        path = self._folder / str(step)
+        wanted = named_leaves(like)
         try:
             with _checkpointer() as checkpointer:
                 arrays = checkpointer.restore(path / item)
@@ -107,30 +116,45 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(arrays[name]) for name in wanted])
 
     def restore_model(self, choice: str | int, like: Tree, config: TrainingConfig) -> Tree:
-        """`choice` is "best" (by validation loss), "last", "average" (of the last regular ones), or a step."""
+        """Returns the "best" model by validation loss, the "last", the "average" of the recent ones, or a step's."""
         if not (steps := self.steps()):
             raise InputError(f"{self._folder.parent} has no checkpoint yet")
-        choices = {"best": [self.latest_progress().best_step or steps[-1]], "last": steps[-1:]}
-        choices |= {"average": self._recent(config)} | {str(step): [step] for step in steps}
+        choices = {
+            "best": [self.latest_progress().best_step or steps[-1]],
+            "last": steps[-1:],
+            "average": self._recent_steps(config),
+            **{str(step): [step] for step in steps},
+        }
         if str(choice) not in choices:
             raise unknown("checkpoint", choice, choices)
         models = [self.restore(step, "model", like) for step in choices[str(choice)]]
         return jax.tree.map(lambda *arrays: jax.numpy.asarray(np.mean(arrays, axis=0)), *models)
 
-    def _recent(self, config: TrainingConfig) -> list[int]:
-        """Saves made for an interruption or a new best do not count, so an average does not depend on them."""
+    def _delete(self, step: int) -> None:
+        trash = self._folder / ".deleted"
+        shutil.rmtree(trash, ignore_errors=True)
+        (self._folder / str(step)).rename(trash)
+        shutil.rmtree(trash)
+
+    def _recent_steps(self, config: TrainingConfig) -> list[int]:
+        """Returns the latest step and the regular ones before it, at most `keep_checkpoints` in all.
+
+        Earlier saves for an interruption or a new best do not count, so an average does not depend on them.
+        """
         *earlier, latest = self.steps()
         regular = [step for step in earlier if step % config.checkpoint_every == 0]
         return [*regular, latest][-config.keep_checkpoints :]
 
 
 def _checkpointer() -> Any:
-    # Orbax takes over a second to import, which should not delay the first training step.
+    # Orbax is slow to import, which should not delay the first training step.
     import orbax.checkpoint as ocp
 
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    # Only this process takes part, so Orbax must not wait for the others.
+    process = jax.process_index()
+    options = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
