@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and the wording that they share."""
+"""Errors that a user can fix, and the wording that they share."""
 
 import difflib
 import math
@@ -12,12 +12,13 @@ class InputError(ValueError):
 
 
 def did_you_mean(given: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str:
+    """Returns a clause that suggests the nearest choice, or "" if none is at least `cutoff` similar."""
     nearest = difflib.get_close_matches(given, list(choices), n=1, cutoff=cutoff)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:
-    """An error that names what was given, the nearest valid choice, and all choices if they are few."""
+    """Returns an error that names what was given, the nearest valid choice, and all choices if they are few."""
     choices = list(choices)
     message = f"unknown {kind} {given!r}{did_you_mean(str(given), choices, cutoff=0)}"
     if 1 < len(choices) <= 16:
@@ -35,7 +36,10 @@ def check_range(owner: object, names: str, *, low: float, high: float = math.inf
     """Requires low <= value < high (low < value if strict) of each named attribute that is not None."""
     for name in names.split():
         value = getattr(owner, name)
-        if value is not None and not (low <= value < high and not (strict and value == low)):
+        if value is None:
+            continue
+        is_in_range = low < value < high if strict else low <= value < high
+        if not is_in_range:
             needs = f"above {low}" if strict else f"at least {low}"
             needs += f" and below {high}" if high < math.inf else ""
             raise InputError(f"{name} must be {needs}, got {value}")

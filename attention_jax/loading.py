@@ -9,11 +9,11 @@ from flax import nnx
 
 from attention_jax import models
 from attention_jax.config import settings
+from attention_jax.config.schema import Config
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.nn import AttentionSpec
 from attention_jax.runs.workdir import Workdir
-from attention_jax.training import Config
 
 __all__ = ["load"]
 
@@ -30,14 +30,18 @@ def load(
         overrides: Changes to how it attends that add no parameters, such as {"model.attention.temperature": 2}.
             A run that was trained with your own scorer or normalizer takes the function here.
         checkpoint: For a work directory: "best" (the default), "last", "average" or a step.
+
+    Returns:
+        The model with its tokenizer. A work directory is only read, never changed.
     """
-    overrides, path = dict(overrides or {}), Path(name)
+    overrides = dict(overrides or {})
+    path = Path(name)
     if (path / "config.json").exists() or (not path.exists() and _could_be_on_hub(name)):
         from attention_jax import pretrained
 
         if checkpoint is not None:
             raise InputError(f"checkpoint is for work directories, but {name} is a pretrained model")
-        return pretrained.load(str(name), lambda spec: _respecify(spec, overrides))
+        return pretrained.load(str(name), lambda spec: _override_spec(spec, overrides))
     directory = Workdir(path)
     stored = directory.settings()
     config = settings.from_settings(stored | overrides, Config)
@@ -49,16 +53,15 @@ def load(
 
 
 def _could_be_on_hub(name: str | os.PathLike) -> bool:
-    """A mistyped path, such as runs/fr beside an existing runs/, must not be sent to the hub."""
+    """Whether the name looks like a hub's. A mistyped path, such as runs/fr where runs/ exists, is not sent there."""
     owner, *rest = str(name).split("/")
     return isinstance(name, str) and len(rest) <= 1 and owner[:1].isalnum() and not Path(owner).exists()
 
 
-def _respecify(spec: AttentionSpec, overrides: Mapping[str, Any]) -> AttentionSpec:
+def _override_spec(spec: AttentionSpec, overrides: Mapping[str, Any]) -> AttentionSpec:
     _refuse_other_keys(overrides)
-    return settings.from_settings(
-        settings.to_settings(spec, _SPEC_PREFIX) | dict(overrides), AttentionSpec, _SPEC_PREFIX
-    )
+    merged = settings.to_settings(spec, _SPEC_PREFIX) | dict(overrides)
+    return settings.from_settings(merged, AttentionSpec, _SPEC_PREFIX)
 
 
 def _refuse_other_keys(overrides: Mapping[str, Any]) -> None:

@@ -10,11 +10,16 @@ from attention_jax._io.user_cache import cache_folder
 
 __all__ = ["configure"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# The numbers of mallopt's options, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 def configure() -> None:
-    """Keeps compiled programs in the user's cache folder, and has glibc keep freed memory. Call it before JAX works.
+    """Keeps compiled programs in the user's cache folder, and has glibc keep freed memory.
+
+    Call it before JAX computes anything. A compilation cache that is already set is left as it is.
 
     XLA asks for its scratch memory anew on every call. By default glibc maps and unmaps blocks that large, and the
     page faults can take a third of a training step on a CPU.
@@ -23,7 +28,7 @@ def configure() -> None:
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        # Without a writable home folder, all still works, and compiles each time.
+        # Without a writable home folder there is no cache, and each process compiles its programs again.
         with contextlib.suppress(OSError, RuntimeError):
             folder = cache_folder("compiled")
             folder.mkdir(parents=True, exist_ok=True)

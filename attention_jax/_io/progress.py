@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 
 def progress_bar(label: str, total: int, unit: str, *, done: int = 0, show: bool = True) -> tqdm:
-    """A bar that appears only once the work has taken two seconds, and that seldom redraws in a log file."""
+    """Returns a bar that appears only once the work has taken two seconds, and that seldom redraws in a log file."""
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm(
         desc=label,

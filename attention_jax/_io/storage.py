@@ -15,6 +15,7 @@ from attention_jax.errors import InputError
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:
+    """Writes under another name and then renames, so that `path` holds either its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -43,15 +44,15 @@ def exclusive(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder} is a file, but a work directory is needed")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(f"{folder} is in use by another run") from None
-    with held:
+    with lock:
         yield
 
 
 def to_json(data: Any, *, indent: int | None = None) -> str:
-    """Strict JSON: arrays become lists, and what is not finite becomes null."""
+    """Returns strict JSON: arrays become lists, and a number that is not finite becomes null."""
     return json.dumps(_plain(data), indent=indent, ensure_ascii=False, allow_nan=False)
 
 

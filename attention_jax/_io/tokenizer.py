@@ -13,28 +13,61 @@ from attention_jax.errors import InputError
 
 MAX_PIECE_CHARACTERS = 16
 # Padding, end and unknown, and one piece for each byte.
-_RESERVED = 3 + 256
+_RESERVED_PIECES = 3 + 256
 _MOST_WORDS = 1_000_000
 _logger = logging.getLogger(__name__)
 
 
 class Tokenizer(Protocol):
+    """What a `Translator` needs to turn text into token ids and back.
+
+    Attributes:
+        start_id: The token that the decoder reads first.
+        end_id: The token that ends a sentence.
+        vocab_size: The number of different tokens.
+    """
+
     start_id: int
     end_id: int
     vocab_size: int
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        """Each sentence's ids, as the model reads them."""
+        """Turns sentences into token ids.
+
+        Args:
+            sentences: One string for each sentence.
+
+        Returns:
+            Each sentence's ids as the model reads them, with any special tokens.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Text without the special tokens."""
+        """Turns token ids into text.
+
+        Args:
+            ids: The tokens of one sentence.
+
+        Returns:
+            The text, without the special tokens.
+        """
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Each token as text; one that starts a word, or is special, starts with a space."""
+        """Spells each token, for example to label an attention map.
+
+        Args:
+            ids: The tokens of one sentence.
+
+        Returns:
+            A string for each token. One that starts a word, or is special, starts with a space.
+        """
 
 
 class SubwordTokenizer:
-    """A SentencePiece model (Kudo and Richardson 2018) that ends every sentence with the end token."""
+    """A SentencePiece model that ends every sentence with the end token.
+
+    References:
+        Kudo and Richardson 2018, https://arxiv.org/abs/1808.06226
+    """
 
     start_id = 0
     end_id = 1
@@ -46,17 +79,18 @@ class SubwordTokenizer:
 
     @classmethod
     def train(cls, sentences: Iterable[str], vocab_size: int) -> "SubwordTokenizer":
-        """Byte-pair encoding that changes no character, and spells unseen ones in bytes."""
+        """Learns a byte-pair encoding that changes no character, and spells unseen ones in bytes."""
         counts: collections.Counter[str] = collections.Counter()
         for sentence in sentences:
             counts.update(sentence.split())
-        # Merges never cross a space, so counted words teach as much as sentences, in a fraction of the time.
+        # Merges never cross a space, so word counts hold all that training needs, and are much faster than sentences.
         words = counts.most_common(_MOST_WORDS)
-        alphabet = len({"▁"}.union(*(word for word, _ in words)))
-        if vocab_size < _RESERVED + alphabet:
+        num_characters = len({"▁"}.union(*(word for word, _ in words)))
+        smallest_size = _RESERVED_PIECES + num_characters
+        if vocab_size < smallest_size:
             raise InputError(
-                f"data.vocab_size is {vocab_size} but must be at least {_RESERVED + alphabet}: the corpus has "
-                f"{alphabet} different characters, and {_RESERVED} pieces are reserved"
+                f"data.vocab_size is {vocab_size} but must be at least {smallest_size}: the corpus has "
+                f"{num_characters} different characters, and {_RESERVED_PIECES} pieces are reserved"
             )
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(

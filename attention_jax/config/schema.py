@@ -12,7 +12,7 @@ class TrainingConfig:
     """How to train.
 
     Attributes:
-        steps: Updates in all.
+        steps: The total number of updates.
         seed: Decides the initial parameters, the order of the data and dropout.
         batch_tokens: Tokens on the wider side of one step's batch, padding included, over all devices.
         batch_shapes: The most shapes that batches take. More waste less on padding, but each is compiled once.
@@ -33,7 +33,7 @@ class TrainingConfig:
         validate_every: Steps between validations; the last step is always validated.
         patience: Stop after this many validations in a row that are no better than the best.
         checkpoint_every: Steps between checkpoints.
-        keep_checkpoints: How many of those to keep, and to average. The best one is kept besides.
+        keep_checkpoints: How many of the latest checkpoints to keep, and to average. The best one is also kept.
         tensorboard: Also write the metrics for TensorBoard.
     """
 
@@ -78,7 +78,13 @@ class TrainingConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sections of a TOML recipe."""
+    """Everything that decides a run. Each attribute is a section of a TOML recipe.
+
+    Attributes:
+        model: The architecture, and how it attends.
+        data: The corpus and its vocabulary.
+        training: The optimizer, the schedule, and what to log and keep.
+    """
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
@@ -87,8 +93,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.model.is_decoder_only:
             raise InputError("model.encoder_layers must be at least 1: the trainer needs an encoder")
-        learned = self.model.positions == "learned" and not self.model.is_recurrent
-        if learned and self.model.max_positions < self.data.max_length:
+        learns_positions = self.model.positions == "learned" and not self.model.is_recurrent
+        if learns_positions and self.model.max_positions < self.data.max_length:
             raise InputError(
                 f"model.max_positions {self.model.max_positions} is under data.max_length {self.data.max_length}"
             )

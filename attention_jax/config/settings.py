@@ -22,10 +22,24 @@ _PRESETS = Path(__file__).parent / "presets"
 
 
 def load_config(name: str | os.PathLike = "transformer_small", overrides: Mapping[str, Any] | None = None) -> Config:
-    """A preset or a TOML file, with overrides such as {"training.steps": 100}.
+    """Reads a preset or a TOML file, and applies overrides to it.
 
-    Everything is merged first and validated once, so the order of settings never matters. An override may be text,
-    as on the command line, and a scorer or normalizer may be your own function.
+    Everything is merged first and validated once, so the order of settings never matters.
+
+    Args:
+        name: A preset's name or a file's path. A file may start with `preset = "name"`, and then states only what
+            differs from that preset.
+        overrides: Values by their dotted keys. A value may be text, as on the command line, and a scorer or
+            normalizer may be your own function.
+
+    Returns:
+        The validated config.
+
+    Example:
+        >>> from attention_jax import training
+        >>> config = training.load_config("transformer_tiny", {"training.steps": "50"})
+        >>> config.model.width, config.training.steps
+        (32, 50)
     """
     return from_settings(read_settings(name) | dict(overrides or {}))
 
@@ -35,7 +49,7 @@ def preset_names() -> list[str]:
 
 
 def read_settings(name: str | os.PathLike) -> Settings:
-    """A file may start with `preset = "name"`, to state only what differs from that preset."""
+    """Returns the settings of a preset or file, merged over those of the preset that it names, if any."""
     path = _PRESETS / f"{name}.toml" if name in preset_names() else Path(name)
     if not path.exists():
         raise missing_file(path) if path.suffix or len(path.parts) > 1 else unknown("preset", name, preset_names())
@@ -51,7 +65,7 @@ def read_settings(name: str | os.PathLike) -> Settings:
 
 
 def parse_assignments(assignments: Iterable[str]) -> Settings:
-    """["a.b=c"] -> {"a.b": "c"}."""
+    """Turns the values of --set, such as ["a.b=c"], into settings, such as {"a.b": "c"}."""
     settings = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -62,10 +76,11 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
 
 
 def to_settings(section: Any, prefix: str = "") -> Settings:
-    """Every setting, fit for JSON. A user's function becomes "custom:" and its name."""
+    """Returns every setting in a form that JSON can hold. A user's function becomes "custom:" and its name."""
     settings: Settings = {}
     for field in dataclasses.fields(section):
-        key, value = prefix + field.name, getattr(section, field.name)
+        key = prefix + field.name
+        value = getattr(section, field.name)
         if dataclasses.is_dataclass(value) and not callable(value):
             settings |= to_settings(value, f"{key}.")
         else:
@@ -74,11 +89,11 @@ def to_settings(section: Any, prefix: str = "") -> Settings:
 
 
 def from_settings(settings: Mapping[str, Any], kind: type[Section] = Config, prefix: str = "") -> Section:  # type: ignore[assignment]
-    """Builds `kind`, whose keys all start with `prefix`."""
+    """Builds and validates the dataclass `kind` from settings whose keys all start with `prefix`."""
     known = to_settings(kind(), prefix)
     for key in settings:
         if key not in known:
-            # A key in the wrong section is nearer to the right one than any misspelling is.
+            # If another section has a key of this name, suggest that one in preference to a similar spelling.
             same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
             raise unknown("config key", key, same_name or known)
     values: dict[str, Any] = {}
@@ -108,6 +123,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
+    """Converts a value, which may be text, to the type of its field."""
     kinds = typing.get_args(hint) or (hint,)
     # TOML has no null, so "none" stands for it wherever it is allowed.
     if types.NoneType in kinds and (value is None or str(value).lower() in ("none", "null")):

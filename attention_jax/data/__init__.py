@@ -1,4 +1,4 @@
-"""Text in, batches out."""
+"""Corpora and generated tasks: reading their text, and turning it into batches."""
 
 from attention_jax._io.text import read_lines
 from attention_jax._io.tokenizer import Tokenizer

@@ -21,7 +21,7 @@ class DataConfig:
         drop_long: Drop and count longer pairs, in place of refusing the corpus.
         task_pairs: Training pairs of a generated task.
         task_min_length: The fewest items in a copy, reverse or recall source.
-        task_max_length: The most.
+        task_max_length: The most items in such a source.
     """
 
     path: str = "grammar"

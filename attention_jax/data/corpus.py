@@ -13,7 +13,7 @@ from attention_jax.data.config import DataConfig
 from attention_jax.data.tables import Row, read_table
 from attention_jax.errors import InputError
 
-_HELD_OUT_OF_TABLE = 1000
+_MOST_HELD_OUT = 1000
 _logger = logging.getLogger(__name__)
 
 
@@ -27,8 +27,10 @@ class Split:
     origins: tuple[str, str]
 
     def select(self, indices: Sequence[int]) -> "Split":
-        sources, targets = [self.sources[i] for i in indices], [self.targets[i] for i in indices]
-        return Split(sources, targets, [self.lines[i] for i in indices], self.origins)
+        sources = [self.sources[i] for i in indices]
+        targets = [self.targets[i] for i in indices]
+        lines = [self.lines[i] for i in indices]
+        return Split(sources, targets, lines, self.origins)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Corpus:
     description: str
 
     def fingerprint(self) -> str:
-        """A hash of the sentences, which does not depend on how or where they were saved."""
+        """Returns a hash of the sentences, which does not depend on how or where they were saved."""
         digest = hashlib.sha256()
         for side in (self.train.sources, self.train.targets, self.validation.sources, self.validation.targets):
             digest.update("\n".join(side).encode() + b"\0")
@@ -46,12 +48,14 @@ class Corpus:
 
 
 def load_corpus(config: DataConfig) -> Corpus:
-    """An existing path wins over a corpus or task of the same name."""
-    path, source, target = Path(config.path), config.source, config.target
+    """Reads or generates the corpus. An existing path is preferred to a corpus or task of the same name."""
+    path = Path(config.path)
+    source = config.source
+    target = config.target
     if is_generated(config):
         name = f"the generated {config.path} task"
         train, validation = (
-            _split(((line, pair.source, pair.target) for line, pair in enumerate(pairs, 1)), name, name)
+            _make_split(((line, pair.source, pair.target) for line, pair in enumerate(pairs, 1)), name, name)
             for pairs in tasks.generate_task(config)
         )
         return Corpus(train, validation, "the generated English→French grammar" if config.path == "grammar" else name)
@@ -61,7 +65,7 @@ def load_corpus(config: DataConfig) -> Corpus:
         raise InputError(f"the corpus {path} needs --source and --target: its two file suffixes, or its two columns")
     description = f"{path.resolve().name} {source}→{target}"
     if path.is_file():
-        whole = _split(read_table(path, source, target, config.encoding), str(path), str(path))
+        whole = _make_split(read_table(path, source, target, config.encoding), str(path), str(path))
         return Corpus(*_hold_out(whole), description)
     folder = path if path.exists() else multi30k.fetch_multi30k(source, target)
     train, validation = (_read_paired(folder, name, source, target, config.encoding) for name in ("train", "val"))
@@ -80,7 +84,7 @@ def check_same_count(first: Sequence[str], second: Sequence[str], first_name: st
 
 
 def match_lines(first: list[str], second: list[str], first_name: str, second_name: str) -> tuple[list[str], list[str]]:
-    """The lines of two files that must match one to one, without the extra blank lines at the very end of either."""
+    """Checks that two files match line by line, and drops the extra blank lines at the very end of either."""
     common = min(len(first), len(second))
     if "".join(first[common:] + second[common:]).strip():
         check_same_count(first, second, first_name, second_name)
@@ -88,13 +92,13 @@ def match_lines(first: list[str], second: list[str], first_name: str, second_nam
 
 
 def _read_paired(folder: Path, split: str, source: str, target: str, encoding: str | None) -> Split:
-    paths = _find(folder / f"{split}.{source}"), _find(folder / f"{split}.{target}")
+    paths = [_plain_or_gzipped(folder / f"{split}.{suffix}") for suffix in (source, target)]
     sources, targets = (read_lines(path, encoding=encoding) for path in paths)
     sources, targets = match_lines(sources, targets, *map(str, paths))
-    return _split(zip(range(1, len(sources) + 1), sources, targets, strict=True), *map(str, paths))
+    return _make_split(zip(range(1, len(sources) + 1), sources, targets, strict=True), *map(str, paths))
 
 
-def _find(plain: Path) -> Path:
+def _plain_or_gzipped(plain: Path) -> Path:
     found = [path for path in (plain, plain.with_name(f"{plain.name}.gz")) if path.exists()]
     if not found:
         raise missing_file(plain)
@@ -103,10 +107,13 @@ def _find(plain: Path) -> Path:
     return found[0]
 
 
-def _split(rows: Iterable[Row], source_origin: str, target_origin: str) -> Split:
-    split, blank = Split([], [], [], (source_origin, target_origin)), 0
+def _make_split(rows: Iterable[Row], source_origin: str, target_origin: str) -> Split:
+    """Tidies each pair, and drops and counts those with a blank side."""
+    split = Split([], [], [], (source_origin, target_origin))
+    blank = 0
     for line, raw_source, raw_target in rows:
-        source, target = tidy(raw_source), tidy(raw_target)
+        source = tidy(raw_source)
+        target = tidy(raw_target)
         if source and target:
             split.sources.append(source)
             split.targets.append(target)
@@ -125,9 +132,7 @@ def _hold_out(whole: Split) -> tuple[Split, Split]:
     distinct = sorted(set(whole.sources), key=lambda source: (zlib.crc32(source.encode()), source))
     if len(distinct) < 2:
         raise InputError(f"{whole.origins[0]} needs at least two different sources, to train on one and hold out one")
-    held_out = set(distinct[: min(_HELD_OUT_OF_TABLE, max(1, len(distinct) // 10))])
-    train, validation = (
-        whole.select([i for i, source in enumerate(whole.sources) if (source in held_out) == wanted])
-        for wanted in (False, True)
-    )
+    held_out = set(distinct[: min(_MOST_HELD_OUT, max(1, len(distinct) // 10))])
+    train = whole.select([i for i, source in enumerate(whole.sources) if source not in held_out])
+    validation = whole.select([i for i, source in enumerate(whole.sources) if source in held_out])
     return train, validation

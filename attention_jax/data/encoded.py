@@ -11,12 +11,12 @@ from attention_jax.data.config import DataConfig
 from attention_jax.data.corpus import Split
 from attention_jax.errors import InputError
 
-_CHUNK = 20_000
+_SENTENCES_PER_CHUNK = 20_000
 _logger = logging.getLogger(__name__)
 
 
 class Side(NamedTuple):
-    """Sentence i is ids[starts[i] : starts[i] + lengths[i]]."""
+    """The sources or the targets of a split. Sentence i is ids[starts[i] : starts[i] + lengths[i]]."""
 
     ids: np.ndarray
     starts: np.ndarray
@@ -29,22 +29,24 @@ class EncodedPairs(NamedTuple):
 
 
 def without_huge_lines(split: Split, config: DataConfig) -> Split:
-    """Deals with the lines that no vocabulary could fit in the limit, before any time is spent on them."""
+    """Drops or refuses the lines that are too long under any vocabulary, so that none is learned from them."""
     characters = np.array([[len(sentence) for sentence in side] for side in (split.sources, split.targets)])
     kept = _within_limit(split, characters, MAX_PIECE_CHARACTERS * config.max_length, "characters", config)
     return split if kept.all() else split.select(np.flatnonzero(kept).tolist())
 
 
 def encode_split(split: Split, tokenizer: Tokenizer, config: DataConfig) -> EncodedPairs:
+    """Tokenizes a split, and drops or refuses the pairs that are over `config.max_length`."""
     sides = [_encode(sentences, tokenizer) for sentences in (split.sources, split.targets)]
     kept = _within_limit(split, np.array([side.lengths for side in sides]), config.max_length, "subwords", config)
     return EncodedPairs(*(Side(side.ids, side.starts[kept], side.lengths[kept]) for side in sides))
 
 
 def _encode(sentences: list[str], tokenizer: Tokenizer) -> Side:
-    ids, counts = [], []
-    for start in range(0, len(sentences), _CHUNK):
-        encoded = tokenizer.encode(sentences[start : start + _CHUNK])
+    ids = []
+    counts = []
+    for start in range(0, len(sentences), _SENTENCES_PER_CHUNK):
+        encoded = tokenizer.encode(sentences[start : start + _SENTENCES_PER_CHUNK])
         ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))
         counts.append(np.fromiter(map(len, encoded), np.int64))
     lengths = np.concatenate(counts)
@@ -52,6 +54,7 @@ def _encode(sentences: list[str], tokenizer: Tokenizer) -> Side:
 
 
 def _within_limit(split: Split, sizes: np.ndarray, limit: int, unit: str, config: DataConfig) -> np.ndarray:
+    """Returns which pairs to keep, given their `sizes`, [2, pairs]. A long pair is an error without `drop_long`."""
     kept = sizes.max(axis=0) <= limit
     if kept.all():
         return kept

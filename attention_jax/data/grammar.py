@@ -1,6 +1,6 @@
 """A generated English→French task with known word alignments.
 
-It has what makes attention worth having: gender and number agreement, adjectives that move behind their noun,
+It cannot be translated word by word. It has gender and number agreement, adjectives that move behind their noun,
 pronouns that move before their verb, two-part negation, contraction and elision.
 """
 
@@ -42,7 +42,13 @@ _CONTRACTIONS = {("de", "le"): "du", ("de", "les"): "des", ("de", "des"): "de"}
 
 
 class AlignedPair(NamedTuple):
-    """`links` holds (source word, target word) indices, from 0, into the sentences split at spaces."""
+    """A sentence, its translation, and which words translate which.
+
+    Attributes:
+        source: The sentence.
+        target: Its translation.
+        links: (source word, target word) indices, from 0, into the sentences split at spaces.
+    """
 
     source: str
     target: str
@@ -53,14 +59,17 @@ def _table(text: str) -> list[list[str]]:
     return [entry.split() for entry in text.split(",")]
 
 
-_SUBJECTS, _OBJECTS = _table(_PEOPLE_AND_ANIMALS), _table(f"{_PEOPLE_AND_ANIMALS},{_THINGS}")
-_BEFORE, _AFTER, _VERB_FORMS = _table(_ADJECTIVES)[:6], _table(_ADJECTIVES)[6:], _table(_VERBS)
+_SUBJECTS = _table(_PEOPLE_AND_ANIMALS)
+_OBJECTS = _SUBJECTS + _table(_THINGS)
+_ADJECTIVES_BEFORE = _table(_ADJECTIVES)[:6]
+_ADJECTIVES_AFTER = _table(_ADJECTIVES)[6:]
+_VERB_FORMS = _table(_VERBS)
 # French words, each with the indices of the English words that it translates.
 _French = list[tuple[str, set[int]]]
 
 
 def sample(rng: random.Random) -> AlignedPair:
-    """One sentence pair. The English determines the French."""
+    """Draws one sentence pair. The English determines the French."""
     writer = _Writer(rng)
     french = writer.clause()
     if rng.random() < 0.3:
@@ -86,15 +95,19 @@ class _Writer:
         return [(word, {len(self.english) - 1}) for word in french.split()]
 
     def clause(self) -> _French:
-        rng, plural = self.rng, self.rng.random() < 0.4
+        rng = self.rng
+        plural = rng.random() < 0.4
         subject = self.noun_phrase(_SUBJECTS, plural)
-        negation, adverb, verb = [], [], rng.choice(_VERB_FORMS)
+        verb = rng.choice(_VERB_FORMS)
+        negation = []
+        adverb = []
         if rng.random() < 0.25:
             negation = self.say("do" if plural else "does", "") + self.say("not", "ne pas")
         elif rng.random() < 0.3:
             adverb = self.say(*rng.choice(list(_ADVERBS.items())))
         action = self.say(verb[0 if plural or negation else 1], verb[2 + plural])
-        pronoun, direct_object = [], []
+        pronoun = []
+        direct_object = []
         if rng.random() < 0.2:
             pronoun = self.say(*rng.choice([("him", "le"), ("her", "la"), ("them", "les")]))
         else:
@@ -106,20 +119,24 @@ class _Writer:
         return french
 
     def noun_phrase(self, nouns: list[list[str]], plural: bool, negated: bool = False) -> _French:
-        rng, noun = self.rng, self.rng.choice(nouns)
-        feminine, has_before = noun[4] == "f", rng.random() < 0.35
+        rng = self.rng
+        noun = rng.choice(nouns)
+        feminine = noun[4] == "f"
+        has_before = rng.random() < 0.35
 
         def adjective(choices: list[list[str]]) -> _French:
-            english, masculine, female, masculines = rng.choice(choices)
-            return self.say(english, female + "s" * plural if feminine else masculines if plural else masculine)
+            english, masculine_singular, feminine_singular, masculine_plural = rng.choice(choices)
+            if feminine:
+                return self.say(english, feminine_singular + "s" * plural)
+            return self.say(english, masculine_plural if plural else masculine_singular)
 
         if rng.random() < 0.6:
             article = self.say("the", "les" if plural else "la" if feminine else "le")
         else:
             french = "de" if negated or (plural and has_before) else "des" if plural else "un" + "e" * feminine
             article = self.say("some" if plural else "a", french)
-        before = adjective(_BEFORE) if has_before else []
-        after = adjective(_AFTER) if rng.random() < 0.5 else []
+        before = adjective(_ADJECTIVES_BEFORE) if has_before else []
+        after = adjective(_ADJECTIVES_AFTER) if rng.random() < 0.5 else []
         return article + before + self.say(noun[plural], noun[2 + plural]) + after
 
 

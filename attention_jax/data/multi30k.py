@@ -1,4 +1,4 @@
-"""Multi30k by name (Elliott et al. 2016, 2017), downloaded once and checked against pinned checksums."""
+"""The Multi30k corpus, downloaded once and checked against pinned checksums."""
 
 import hashlib
 import http.client
@@ -27,7 +27,19 @@ _logger = logging.getLogger(__name__)
 
 
 def fetch_multi30k(source: str, target: str) -> Path:
-    """The folder in the user's cache that holds {train,val,test}.{source,target}.gz, for "en", "fr" or "de"."""
+    """Downloads two languages of Multi30k, unless the user's cache already has them.
+
+    Args:
+        source: "en", "fr" or "de".
+        target: "en", "fr" or "de".
+
+    Returns:
+        The folder that holds {train,val,test}.{source,target}.gz. The test set is test_2016_flickr.
+
+    References:
+        Elliott et al. 2016 (English and German), https://arxiv.org/abs/1605.00459
+        Elliott et al. 2017 (French), https://arxiv.org/abs/1710.07177
+    """
     folder = cache_folder("multi30k")
     for language in (source, target):
         check_choice("Multi30k language", language, ("en", "fr", "de"))

@@ -10,13 +10,30 @@ from attention_jax.data.grammar import AlignedPair
 from attention_jax.errors import InputError, check_choice
 
 TASKS = ("grammar", "copy", "reverse", "recall")
-_HELD_OUT = 500
+_MOST_HELD_OUT = 500
 
 
 def generate_task(config: DataConfig) -> tuple[list[AlignedPair], list[AlignedPair]]:
-    """Training pairs, and up to 500 held-out pairs, of the task that `config.path` names."""
+    """Generates the sentence pairs of a task. They are the same on every machine.
+
+    Args:
+        config: Its `path` is "grammar", "copy", "reverse" or "recall", and its `task_*` fields give the sizes.
+
+    Returns:
+        The training pairs, and up to 500 held-out pairs whose sources do not occur in training. Each pair has a
+        `source`, a `target` and the `links` between their words, as (source index, target index) counted from 0.
+
+    Example:
+        >>> from attention_jax import data
+        >>> train, held_out = data.generate_task(data.DataConfig("reverse", task_pairs=100, task_max_length=3))
+        >>> len(train), len(held_out)
+        (100, 10)
+        >>> train[0].source, train[0].target, sorted(train[0].links)
+        ('t k g', 'g k t', [(0, 2), (1, 1), (2, 0)])
+    """
     check_choice("task", config.path, TASKS)
-    sample, rng = _sampler(config), random.Random(0)
+    sample = _sampler(config)
+    rng = random.Random(0)
     held_out: dict[str, AlignedPair] = {}
     train: list[AlignedPair] = []
     seen: set[str] = set()
@@ -25,7 +42,7 @@ def generate_task(config: DataConfig) -> tuple[list[AlignedPair], list[AlignedPa
         pair = sample(rng)
         if pair.source in held_out:
             continue
-        if pair.source not in seen and len(held_out) < min(_HELD_OUT, len(seen) / 10):
+        if pair.source not in seen and len(held_out) < min(_MOST_HELD_OUT, len(seen) / 10):
             held_out[pair.source] = pair
         else:
             train.append(pair)
@@ -53,9 +70,9 @@ def _sampler(config: DataConfig) -> Callable[[random.Random], AlignedPair]:
     return sample
 
 
-def _recall(rng: random.Random, values: list[str], most: int) -> AlignedPair:
-    """Keys with their values, then one key again; the target is its value. "K3 x K0 y ? K3" gives "x"."""
-    keys = [f"K{number}" for number in rng.sample(range(max(most, 26)), len(values))]
+def _recall(rng: random.Random, values: list[str], max_items: int) -> AlignedPair:
+    """The source lists keys with their values and then asks for one: "K3 x K0 y ? K3" has the target "x"."""
+    keys = [f"K{number}" for number in rng.sample(range(max(max_items, 26)), len(values))]
     asked = rng.randrange(len(values))
     listing = " ".join(f"{key} {value}" for key, value in zip(keys, values, strict=True))
     return AlignedPair(f"{listing} ? {keys[asked]}", values[asked], frozenset({(2 * asked + 1, 0)}))

@@ -1,4 +1,4 @@
-"""What a run's metrics say, as curves over its steps."""
+"""A run's metrics, rearranged as curves over its steps."""
 
 import os
 from collections.abc import Sequence
@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 
 from attention_jax.probes.names import in_layer_order, site_kind
-from attention_jax.runs.workdir import Workdir
+from attention_jax.runs.workdir import Workdir, read_metrics
 from attention_jax.stats.reducers import histogram_edges
-from attention_jax.training import read_metrics
 
 
 def summarize_runs(workdirs: Sequence[str | os.PathLike]) -> list[dict[str, Any]]:
-    """Each run's name, config, corpus, versions and `curves`. A study's folder stands for all the runs in it."""
+    """Returns each run's name, record and `curves`. A study's folder stands for all the runs in it."""
     runs = [run for folder in map(Workdir, workdirs) for run in folder.study_runs() or [folder]]
     return [{"name": str(run.path), **run.record(), **curves(run.path)} for run in runs]
 
 
 def curves(workdir: Path) -> dict[str, Any]:
-    """{"curves": {metric: {"steps", "values"}}, "probes": ..., "divergence": ...}.
+    """Returns {"curves": {metric: {"steps", "values"}}, "probes": ..., "divergence": ...}.
 
     In "probes", a statistic is [probed step, head], and NaN at a step that was stored without it.
     """
@@ -35,7 +34,7 @@ def curves(workdir: Path) -> dict[str, Any]:
     probed = [line for line in lines if "attention" in line]
     result["probes"] = _probes(probed) if probed else None
     divergence = Workdir(workdir).divergence()
-    # A run that was started again may have got past it.
+    # A run that was resumed may have passed the step at which it once diverged.
     is_past = divergence and lines and lines[-1]["step"] >= divergence["step"]
     return result | {"divergence": None if is_past else divergence}
 
@@ -64,6 +63,7 @@ def _probes(lines: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _series(steps: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Stacks each of a site's statistics over the steps, with NaN where a step lacks it."""
     shapes = {name: np.shape(x) for step in steps for name, x in step.items()}
     return {
         name: np.array([step.get(name, np.full(shape, np.nan)) for step in steps], float)
@@ -80,7 +80,7 @@ def _first_nonfinite(lines: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 
 def _over_sites(sites: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """Means over all heads of all layers, but the median head's transmission, and the gradient of all W_Q together."""
+    """Combines all heads of all layers: by their mean, by the median for transmission, and by the norm for W_Q."""
     means = ("logit_std", "entropy", "saturated", "starved", "concentration")
     overall = {name: np.mean([site[name] for site in sites], axis=(0, 2)) for name in means}
     if "median_transmission" in sites[0]:

@@ -11,17 +11,25 @@ from attention_jax.errors import InputError
 
 
 class MetricsLog:
-    """Opens the log as it was at a checkpoint, when it had `size` bytes: later steps are about to be taken again."""
+    """The open log of a run.
+
+    Opening cuts it back to the `size` in bytes that it had at the last checkpoint, since the steps from `next_step`
+    on are about to be taken again.
+    """
 
     def __init__(self, path: Path, *, size: int, next_step: int, tensorboard: bool):
         self._path = path
-        self._board = summary_writer()(str(path.parent / "tensorboard"), purge_step=next_step) if tensorboard else None
-        if (found := path.stat().st_size if path.exists() else 0) < size:
+        self._board = None
+        if tensorboard:
+            self._board = import_summary_writer()(str(path.parent / "tensorboard"), purge_step=next_step)
+        found = path.stat().st_size if path.exists() else 0
+        if found < size:
             raise InputError(f"{path} has {found} bytes but had {size} at the last checkpoint; restore it to resume")
         self._file = path.open("ab", buffering=0)
         self._file.truncate(size)
 
     def write(self, line: dict[str, Any]) -> None:
+        """Appends a line. TensorBoard gets its scalars, and each statistic's mean over a site's heads."""
         data = f"{to_json(line)}\n".encode()
         try:
             while data:
@@ -46,7 +54,8 @@ class MetricsLog:
             self._board.close()
 
 
-def summary_writer() -> Any:
+def import_summary_writer() -> Any:
+    """Returns tensorboardX's writer class, or raises an error that says how to install it."""
     try:
         from tensorboardX import SummaryWriter
     except ImportError:

@@ -1,4 +1,11 @@
-"""A work directory: its layout, its record of the run, and the checks before a run resumes."""
+"""A work directory: where its files are, how they are read and written, and whether its run may resume.
+
+run.json          the config, hashes of the corpus and the tokenizer, and library versions
+tokenizer.model   the vocabulary
+metrics.jsonl     a line for each logged step, written by `metrics_log`
+checkpoints/      written by `checkpoints`
+divergence.json   where the run stopped being finite, if it did
+"""
 
 import hashlib
 import importlib.metadata
@@ -21,35 +28,44 @@ from attention_jax.data.corpus import Corpus
 from attention_jax.errors import InputError
 from attention_jax.runs.checkpoints import Checkpoints
 
-# These change no parameter. The corpus is compared by its content, so it may move or be saved another way.
-_FREE_ON_RESUME = {
-    *("data.path", "data.source", "data.target", "data.encoding"),
-    *("training.log_every", "training.checkpoint_every", "training.keep_checkpoints", "training.tensorboard"),
+FORMAT_VERSION = 1
+# These settings affect no parameter. The corpus is compared by its content, so it may move or be saved another way.
+_MAY_CHANGE_ON_RESUME = {
+    "data.path",
+    "data.source",
+    "data.target",
+    "data.encoding",
+    "training.log_every",
+    "training.checkpoint_every",
+    "training.keep_checkpoints",
+    "training.tensorboard",
 }
 _logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 
 
 class Workdir:
+    """The files of one run, or the folder of a study's runs. Making one touches nothing on the disk."""
+
     def __init__(self, path: str | os.PathLike):
         self.path = Path(path)
         self.checkpoints = Checkpoints(self.path)
         self.metrics = self.path / "metrics.jsonl"
-        self._record, self._tokenizer = self.path / "run.json", self.path / "tokenizer.model"
+        self._record = self.path / "run.json"
+        self._tokenizer = self.path / "tokenizer.model"
         self._divergence = self.path / "divergence.json"
 
     def holds_run(self) -> bool:
         return self._record.exists()
 
     def study_run(self, arm: str, seed: int) -> "Workdir":
-        """Where a study in this folder keeps one of its runs."""
+        """Returns the place where a study in this folder keeps one of its runs."""
         return Workdir(self.path / arm / f"seed{seed}")
 
     def study_runs(self, arm: str = "*") -> list["Workdir"]:
         return [Workdir(record.parent) for record in sorted(self.path.glob(f"{arm}/seed*/run.json"))]
 
     def record(self) -> dict[str, Any]:
-        """The format version, the flat config, the corpus's description and hash, and the library versions."""
+        """Returns run.json: the format version, the flat config, the corpus's description and hash, and versions."""
         if not self.path.exists():
             raise missing_file(self.path)
         if not self.holds_run():
@@ -76,17 +92,29 @@ class Workdir:
             raise InputError(f"{self._tokenizer} differs from the tokenizer that this run was trained with")
         return SubwordTokenizer(serialized)
 
+    def divergence(self) -> dict[str, Any] | None:
+        """Returns the "step" at which the run last stopped being finite and its "origin" in words, or else None."""
+        if not self._divergence.exists():
+            return None
+        try:
+            stored = json.loads(self._divergence.read_bytes())
+            return {"step": int(stored["step"]), "origin": stored.get("origin")}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._divergence} is damaged: {type(error).__name__}: {error}") from None
+
     def check_resumable(self, config: Config, corpus: Corpus) -> None:
-        """Refuses, before anything is written, to go on with a run that this config and corpus did not start."""
+        """Raises an error if the folder holds results that this config and corpus did not start. It writes nothing."""
         if not self.holds_run():
             if self.metrics.exists() or self.checkpoints.steps():
                 raise InputError(f"{self.path} holds other results; choose another work directory")
             return
-        old, new = to_settings(Config()) | self.settings(), to_settings(config)
+        # A setting that is newer than the stored run counts as having had its default.
+        old = to_settings(Config()) | self.settings()
+        new = to_settings(config)
         differences = [
             f"{key} was {old[key]!r} and is now {new[key]!r}"
             for key in new
-            if old[key] != new[key] and key not in _FREE_ON_RESUME and key != "training.steps"
+            if old[key] != new[key] and key not in _MAY_CHANGE_ON_RESUME and key != "training.steps"
         ]
         if (stored := self.record()["corpus"])["sha256"] != corpus.fingerprint():
             differences.append(
@@ -104,6 +132,7 @@ class Workdir:
             )
 
     def write(self, config: Config, corpus: Corpus, tokenizer: SubwordTokenizer) -> None:
+        """Writes the tokenizer and then run.json, so that a folder with a record always has its tokenizer."""
         record = {
             "format_version": FORMAT_VERSION,
             "config": to_settings(config),
@@ -118,19 +147,17 @@ class Workdir:
         write_atomically(self._divergence, to_json({"step": step, "origin": origin, "attention": attention}))
         return self._divergence
 
-    def divergence(self) -> dict[str, Any] | None:
-        """The "step" at which the run last stopped being finite, and its "origin" in words, where that was recorded."""
-        if not self._divergence.exists():
-            return None
-        try:
-            stored = json.loads(self._divergence.read_bytes())
-            return {"step": int(stored["step"]), "origin": stored.get("origin")}
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self._divergence} is damaged: {type(error).__name__}: {error}") from None
-
 
 def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
-    """The lines of a run's metrics.jsonl. A last line that is still being written is left out."""
+    """Reads a run's metrics.jsonl. The run may still be training: an unfinished last line is left out.
+
+    Args:
+        workdir: The run's work directory.
+
+    Returns:
+        A dictionary for each logged step, with "step", "loss", "learning_rate", "gradient_norm" and "tokens".
+        A validated step also has "validation_loss", and a probed step "attention", the statistics of each site.
+    """
     path = Workdir(workdir).metrics
     if not path.exists():
         raise missing_file(path)
@@ -144,6 +171,7 @@ def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions and devices that a result is stored with."""
     libraries = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
     return {
         "attention_jax": __version__,

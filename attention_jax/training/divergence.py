@@ -1,4 +1,4 @@
-"""Saying where a run stopped being finite."""
+"""Finding and describing where a run stopped being finite."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,15 +14,22 @@ from attention_jax.training.step import Examination
 
 
 class Diverged(FloatingPointError):
-    """The loss or the gradient was not finite at `step`. `translator` has the parameters from just before it."""
+    """Training stopped because the loss or its gradient was not finite.
+
+    Args:
+        message: Where it began: in which parameter, pass, layer and heads.
+        step: The step at which it happened.
+        translator: The model with the parameters from just before that step.
+    """
 
     def __init__(self, message: str, step: int, translator: Translator):
         super().__init__(message)
-        self.step, self.translator = step, translator
+        self.step = step
+        self.translator = translator
 
 
 def first_failure(examinations: Iterable[Examination]) -> Examination:
-    """The first whose loss or gradient is not finite, or else the last."""
+    """Returns the first examination whose loss or gradient is not finite, or else the last one."""
     for examination in examinations:
         if not np.isfinite([examination.loss, examination.gradient_norm]).all():
             break
@@ -30,7 +37,7 @@ def first_failure(examinations: Iterable[Examination]) -> Examination:
 
 
 def describe_origin(model: SequenceModel, failure: Examination) -> str:
-    """Where the values stopped being finite: in a parameter, or in which pass and at which attention layer."""
+    """Says where the values stopped being finite: in a parameter, or in which pass and at which attention layer."""
     parameters = named_leaves(model)
     broken = [name for name in in_layer_order(parameters) if not np.isfinite(parameters[name]).all()]
     clauses = []
@@ -71,5 +78,6 @@ def _largest_logit(attention: dict[str, Any]) -> str:
     if not finite:
         return "no head has a finite largest logit"
     site, head = max(finite, key=lambda place: attention[place[0]]["max_logit"][place[1]])
-    logit, saturated = (attention[site][name][head] for name in ("max_logit", "saturated"))
+    logit = attention[site]["max_logit"][head]
+    saturated = attention[site]["saturated"][head]
     return f"the largest logit in a finite row is {logit:.3g}, in head {head} of {site}, {saturated:.0%} saturated"

@@ -1,4 +1,4 @@
-"""Scoring translations with sacreBLEU (Post 2018)."""
+"""Scoring translations with sacreBLEU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from attention_jax.data.corpus import Corpus, check_same_count
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 
-# The others need a download or another package.
+# sacreBLEU's other tokenizers need a download or another package.
 BLEU_TOKENIZERS = ("13a", "intl", "char", "zh", "none")
 _WORDS_PER_BAND = 10
 _MOST_VALIDATION_SENTENCES = 2000
@@ -21,11 +21,37 @@ def score_translations(
     sources: Sequence[str] | None = None,
     tokenize: str = "13a",
 ) -> dict[str, Any]:
-    """Corpus "bleu" and "chrf" against one reference for each hypothesis, with their signatures.
+    """Scores translations with corpus BLEU and chrF, as sacreBLEU computes them.
 
-    With `sources`, "by_source_length" gives the same for sources of 1-10, 11-20, ... words.
+        BLEU = 100 · min(1, exp(1 - r/c)) · (p₁ p₂ p₃ p₄)^(1/4)
+
+    Here pₙ is the precision of word n-grams, and r and c count the words of all references and of all hypotheses.
+    chrF is the F-score of character n-grams up to 6, with β = 2.
+
+    Args:
+        hypotheses: The translations to score.
+        references: One correct translation for each hypothesis.
+        sources: The sentences that were translated, to also score by their length.
+        tokenize: BLEU's tokenizer: "13a", "intl", "char", "zh", or "none" for text that is already tokenized.
+
+    Returns:
+        "bleu" and "chrf" from 0 to 100, the number of "sentences", and "bleu_signature" and "chrf_signature".
+        With `sources`, "by_source_length" lists the first three for sources of 1-10, 11-20, ... words, each with
+        its "min_words" and "max_words".
+
+    References:
+        Papineni et al. 2002 (BLEU), https://aclanthology.org/P02-1040
+        Popović 2015 (chrF), https://aclanthology.org/W15-3049
+        Post 2018 (sacreBLEU), https://arxiv.org/abs/1804.08771
+
+    Example:
+        >>> from attention_jax import training
+        >>> scores = training.score_translations(["the cat sat down here"], ["the cat sat down there"])
+        >>> round(scores["bleu"], 1)
+        66.9
     """
-    from sacrebleu.metrics import BLEU, CHRF  # Slow to import, and needed last.
+    # sacreBLEU is slow to import, and a run needs it only at its end.
+    from sacrebleu.metrics import BLEU, CHRF
 
     check_choice("BLEU tokenizer", tokenize, BLEU_TOKENIZERS)
     for name, sentences in (("hypotheses", hypotheses), ("references", references), ("sources", sources)):
@@ -36,13 +62,15 @@ def score_translations(
         check_same_count(hypotheses, sentences, "hypotheses", name)
     if not hypotheses:
         raise InputError("there are no sentences to score")
-    bleu, chrf = BLEU(tokenize=tokenize, force=True), CHRF()
+    bleu = BLEU(tokenize=tokenize, force=True)
+    chrf = CHRF()
 
     def scores(indices: Sequence[int]) -> dict[str, Any]:
-        pair = [tidy(hypotheses[i]) for i in indices], [[tidy(references[i]) for i in indices]]
+        chosen_hypotheses = [tidy(hypotheses[i]) for i in indices]
+        chosen_references = [tidy(references[i]) for i in indices]
         return {
-            "bleu": bleu.corpus_score(*pair).score,
-            "chrf": chrf.corpus_score(*pair).score,
+            "bleu": bleu.corpus_score(chosen_hypotheses, [chosen_references]).score,
+            "chrf": chrf.corpus_score(chosen_hypotheses, [chosen_references]).score,
             "sentences": len(indices),
         }
 
@@ -60,6 +88,6 @@ def score_translations(
 
 
 def score_validation(translator: Translator, corpus: Corpus) -> dict[str, Any]:
-    """The scores of greedy decoding on the first 2,000 held-out sentences."""
+    """Scores greedy decoding on the first 2,000 held-out sentences."""
     sources = corpus.validation.sources[:_MOST_VALIDATION_SENTENCES]
     return score_translations(translator.translate(sources, beam=1), corpus.validation.targets[: len(sources)])

@@ -1,4 +1,8 @@
-"""A model in training: its vocabulary and batches, and its state on the devices."""
+"""A model in training, apart from the loop and the work directory.
+
+`learn_vocabulary` and `make_batcher` prepare its data, `Devices` places arrays on the devices of all processes, and
+`Learner` holds the parameters there and runs the compiled steps.
+"""
 
 import dataclasses
 import functools
@@ -21,6 +25,21 @@ from attention_jax.training import step as steps
 from attention_jax.training.loss import summed_loss
 
 
+def learn_vocabulary(split: Split, config: Config) -> SubwordTokenizer:
+    """Learns one vocabulary for both the sources and the targets."""
+    return SubwordTokenizer.train(itertools.chain(split.sources, split.targets), config.data.vocab_size)
+
+
+def make_batcher(split: Split, tokenizer: SubwordTokenizer, config: Config) -> Batcher:
+    """Tokenizes a split for batching. A recurrent model's rows are never packed."""
+    return Batcher(
+        encode_split(split, tokenizer, config.data),
+        batch_tokens=config.training.batch_tokens,
+        pack=config.training.pack and not config.model.is_recurrent,
+        shapes=config.training.batch_shapes,
+    )
+
+
 class Devices:
     """All devices of all processes. Each process builds the same whole batch, and keeps its own share."""
 
@@ -29,28 +48,34 @@ class Devices:
         mesh = Mesh(np.array(jax.devices()), ("rows",))
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self._by_rows = NamedSharding(mesh, PartitionSpec("rows"))
-        self.is_first, self.is_alone = jax.process_index() == 0, jax.process_count() == 1
+        self.is_first_process = jax.process_index() == 0
+        self.is_only_process = jax.process_count() == 1
 
     def replicate(self, tree: Any) -> Any:
+        """Puts a copy of each array on every device."""
         return jax.tree.map(lambda x: _place(np.asarray(x), self.replicated), tree)
 
     def shard(self, batch: Batch, parts: int = 1) -> Batch:
-        """Adds empty rows, which change no result, until the devices and `parts` divide them."""
+        """Splits the rows among the devices, after adding empty ones until each device's share divides into `parts`.
+
+        Empty rows change no result.
+        """
         extra = -len(batch.source.ids) % (jax.device_count() * parts)
         if extra:
             batch = jax.tree.map(lambda x: np.pad(x, ((0, extra), (0, 0))), batch)
         return batch if jax.device_count() == 1 else jax.tree.map(lambda x: _place(x, self._by_rows), batch)
 
     def bytes_from_first(self, data: bytes) -> bytes:
-        """The first process's bytes, on every process. Only that one uses the work directory."""
-        if self.is_alone:
+        """Returns the first process's bytes on every process. Only the first one uses the work directory."""
+        if self.is_only_process:
             return data
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
         padded = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
         return self.arrays_from_first(padded).astype(np.uint8).tobytes()
 
     def arrays_from_first(self, tree: Any) -> Any:
-        return tree if self.is_alone else multihost_utils.broadcast_one_to_all(tree)
+        """Returns the first process's arrays on every process."""
+        return tree if self.is_only_process else multihost_utils.broadcast_one_to_all(tree)
 
 
 def _place(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
@@ -58,18 +83,22 @@ def _place(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
 
 
 class Learner:
-    """Holds the training state as a flat list, since taking a module tree apart at every step is slow."""
+    """The training state on the devices, and the compiled functions that use it.
+
+    The state is held as a flat list, since flattening a module tree at every step is slow.
+    """
 
     _structure: Any
 
     def __init__(self, config: Config, vocab_size: int, devices: Devices):
-        self._config, self._devices = config, devices
+        self._config = config
+        self._devices = devices
         model = models.build(config.model, vocab_size=vocab_size, seed=config.training.seed)
         self.state = steps.initial_state(model, config)
 
     @property
     def state(self) -> steps.TrainState:
-        """A copy on the host."""
+        """A copy of the state on the host."""
         return self._structure.unflatten([np.array(leaf) for leaf in self._leaves])
 
     @state.setter
@@ -78,34 +107,41 @@ class Learner:
         self._leaves = self._devices.replicate(leaves)
 
     def step(self, batch: Batch, step: int, *, probed: bool) -> steps.StepResult:
-        """Starts a step and returns at once; reading the result waits for it."""
+        """Starts a step and returns at once. Reading the result waits for the step."""
         training = self._config.training
         # With the seed and the rate as arguments, runs that differ in nothing else share their compiled code.
         config = dataclasses.replace(self._config, training=dataclasses.replace(training, seed=0, learning_rate=1))
         compiled = _compile_step(config, self._structure, self._devices.replicated, probed)
         batch = self._devices.shard(batch, training.accumulate)
-        scalars = np.int32(step), np.uint32(training.seed), np.float32(training.learning_rate)
-        self._leaves, result = compiled(self._leaves, batch, *scalars)
+        self._leaves, result = compiled(
+            self._leaves, batch, np.int32(step), np.uint32(training.seed), np.float32(training.learning_rate)
+        )
         return result
 
     def mean_loss(self, batches: Iterable[Batch]) -> float:
-        """The negative log-likelihood per target token, without dropout."""
-        model, total, tokens = self._model(), 0.0, 0
+        """Returns the negative log-likelihood per target token, without dropout."""
+        model = self._model()
+        total = 0.0
+        tokens = 0
         for batch in batches:
-            total += float(_summed_loss(model, self._devices.shard(batch))[1])
+            _, loss = _summed_loss(model, self._devices.shard(batch))
+            total += float(loss)
             tokens += int(batch.target.is_real.sum())
         return total / tokens
 
     def examine_step(self, batch: Batch, step: int) -> Iterator[steps.Examination]:
-        """What the probes see in each part of that step, with the present parameters."""
+        """Yields what the probes see in each part of that step, with the present parameters."""
         training = self._config.training
         examine = jax.jit(
             functools.partial(steps.examine_step, config=self._config), out_shardings=self._devices.replicated
         )
-        arguments = self._model(), self._devices.shard(batch, training.accumulate), step, np.uint32(training.seed)
-        return (jax.device_get(examine(*arguments, part)) for part in range(training.accumulate))
+        model = self._model()
+        batch = self._devices.shard(batch, training.accumulate)
+        seed = np.uint32(training.seed)
+        return (jax.device_get(examine(model, batch, step, seed, part)) for part in range(training.accumulate))
 
     def examine_validation(self, batches: Iterable[Batch]) -> Iterator[steps.Examination]:
+        """Yields what the probes see in the forward pass of each batch."""
         examine = jax.jit(steps.examine_validation, out_shardings=self._devices.replicated)
         return (jax.device_get(examine(self._model(), self._devices.shard(batch))) for batch in batches)
 
@@ -123,16 +159,3 @@ def _compile_step(config: Config, structure: Any, replicated: jax.sharding.Shard
         return jax.tree.leaves(state), result
 
     return jax.jit(train_step, donate_argnums=0, out_shardings=replicated)
-
-
-def learn_vocabulary(split: Split, config: Config) -> SubwordTokenizer:
-    return SubwordTokenizer.train(itertools.chain(split.sources, split.targets), config.data.vocab_size)
-
-
-def make_batcher(split: Split, tokenizer: SubwordTokenizer, config: Config) -> Batcher:
-    return Batcher(
-        encode_split(split, tokenizer, config.data),
-        batch_tokens=config.training.batch_tokens,
-        pack=config.training.pack and not config.model.is_recurrent,
-        shapes=config.training.batch_shapes,
-    )

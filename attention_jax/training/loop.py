@@ -1,4 +1,4 @@
-"""The training loop. It can stop at any moment, and goes on bit for bit when run again."""
+"""The training loop. It can be stopped at any moment, and resumes bit for bit when run again."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from attention_jax.data.encoded import without_huge_lines
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.runs.checkpoints import Progress
-from attention_jax.runs.metrics_log import MetricsLog, summary_writer
+from attention_jax.runs.metrics_log import MetricsLog, import_summary_writer
 from attention_jax.runs.workdir import Workdir
 from attention_jax.training.divergence import Diverged, describe_origin, first_failure
 from attention_jax.training.learner import Devices, Learner, learn_vocabulary, make_batcher
@@ -32,37 +32,60 @@ _logger = logging.getLogger(__name__)
 
 
 def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training") -> Translator:
-    """Trains in `workdir`, or resumes the run that is there, and returns the model as of the last step.
+    """Trains a model, or resumes the run that is in the work directory.
 
-    All devices of all `jax.distributed` processes share each batch. `label` heads the progress bar.
+    All devices of all `jax.distributed` processes share each batch. Only the first process uses the work directory.
+
+    Args:
+        config: The model, the data and how to train, as `load_config` gives them.
+        workdir: The folder for the run's record, tokenizer, metrics and checkpoints. It is created if need be.
+        label: The title of the progress bar.
+
+    Returns:
+        The model as of the last step, with its tokenizer.
+
+    Raises:
+        InputError: The corpus cannot be read, or the work directory is in use or holds a different run.
+        Diverged: The loss or its gradient stopped being finite.
+        Interrupted: Ctrl-C or SIGTERM stopped the run, after it had saved a checkpoint.
     """
     if config.training.tensorboard:
-        summary_writer()
-    devices, directory, corpus = Devices(), Workdir(workdir), load_corpus(config.data)
-    with exclusive(directory.path) if devices.is_first else contextlib.nullcontext():
+        # A missing package is reported before any work is done.
+        import_summary_writer()
+    devices = Devices()
+    directory = Workdir(workdir)
+    corpus = load_corpus(config.data)
+    with exclusive(directory.path) if devices.is_first_process else contextlib.nullcontext():
         run = _Run(config, corpus, directory, devices)
-        with contextlib.closing(run), deferred_signals(devices.is_alone) as signals:
+        with contextlib.closing(run), deferred_signals(devices.is_only_process) as signals:
             run.take_steps(label, signals)
         return run.translator()
 
 
 class _Run:
+    """One process's part in a run. Only the first process has a `log`, and saves checkpoints."""
+
     def __init__(self, config: Config, corpus: Corpus, directory: Workdir, devices: Devices):
-        self.config, self.directory, self.devices = config, directory, devices
-        splits = [without_huge_lines(split, config.data) for split in (corpus.train, corpus.validation)]
+        self.config = config
+        self.directory = directory
+        self.devices = devices
+        train_split = without_huge_lines(corpus.train, config.data)
+        validation_split = without_huge_lines(corpus.validation, config.data)
         serialized = b""
-        if devices.is_first:
+        if devices.is_first_process:
             directory.check_resumable(config, corpus)
-            tokenizer = directory.tokenizer() if directory.holds_run() else learn_vocabulary(splits[0], config)
+            tokenizer = directory.tokenizer() if directory.holds_run() else learn_vocabulary(train_split, config)
             serialized = tokenizer.serialized
-        if devices.bytes_from_first(corpus.fingerprint().encode()) != corpus.fingerprint().encode():
+        fingerprint = corpus.fingerprint().encode()
+        if devices.bytes_from_first(fingerprint) != fingerprint:
             raise InputError(f"this process's copy of {corpus.description} differs from the first process's")
         self.tokenizer = SubwordTokenizer(devices.bytes_from_first(serialized))
-        self.batches, self.validation = (make_batcher(split, self.tokenizer, config) for split in splits)
+        self.train_batcher = make_batcher(train_split, self.tokenizer, config)
+        self.validation_batcher = make_batcher(validation_split, self.tokenizer, config)
         self.learner = Learner(config, self.tokenizer.vocab_size, devices)
         self.progress = self._restore()
         self.log = None
-        if devices.is_first:
+        if devices.is_first_process:
             directory.write(config, corpus, self.tokenizer)
             self.log = MetricsLog(
                 directory.metrics,
@@ -72,34 +95,40 @@ class _Run:
             )
 
     def take_steps(self, label: str, signals: list[int]) -> None:
-        settings, progress = self.config.training, self.progress
-        stream = self.batches.stream(settings.seed, Cursor(progress.epoch, progress.batch))
-        started, pending = time.monotonic() - progress.seconds, []
-        logged, first_step = dataclasses.replace(progress), progress.step + 1
-        if self.devices.is_first and first_step <= settings.steps:
+        """Trains until the last step, the end of the patience, or the arrival of a signal in `signals`."""
+        settings = self.config.training
+        progress = self.progress
+        stream = self.train_batcher.stream(settings.seed, Cursor(progress.epoch, progress.batch))
+        start_time = time.monotonic() - progress.seconds
+        first_step = progress.step + 1
+        last_logged = dataclasses.replace(progress)
+        in_flight = []
+        if self.devices.is_first_process and first_step <= settings.steps:
             _logger.info("%s: compiling, which can take a minute the first time", label)
-        with progress_bar(label, settings.steps, "step", done=progress.step, show=self.devices.is_first) as bar:
+        with progress_bar(label, settings.steps, "step", done=progress.step, show=self.devices.is_first_process) as bar:
             while progress.step < settings.steps and not self._out_of_patience():
                 progress.step += 1
-                batch, (progress.epoch, progress.batch) = next(stream)
-                probed = settings.probe_every is not None and self._due(settings.probe_every, first=True)
-                pending.append((progress.step, batch, self.learner.step(batch, progress.step, probed=probed)))
-                validates, stopping = self._due(settings.validate_every), bool(signals)
-                logs = probed or validates or self._due(settings.log_every, first=True)
-                saves = stopping or self._due(settings.checkpoint_every)
-                # Otherwise one step stays in flight, so that the device never waits for the next batch.
-                while len(pending) > (0 if logs or saves else 1):
-                    result = self._settle(*pending.pop(0))
-                progress.seconds = time.monotonic() - started
+                batch, cursor = next(stream)
+                progress.epoch, progress.batch = cursor
+                probed = settings.probe_every is not None and self._is_due(settings.probe_every, at_first_step=True)
+                in_flight.append((progress.step, batch, self.learner.step(batch, progress.step, probed=probed)))
+                stopping = bool(signals)
+                validates = self._is_due(settings.validate_every)
+                logs = probed or validates or self._is_due(settings.log_every, at_first_step=True)
+                saves = stopping or self._is_due(settings.checkpoint_every)
+                # Unless its result is needed now, one step stays in flight, so the device never waits for a batch.
+                while len(in_flight) > (0 if logs or saves else 1):
+                    result = self._finish_step(*in_flight.pop(0))
+                progress.seconds = time.monotonic() - start_time
                 if logs:
-                    line = self._write_line(result, validates)
-                    speed = (progress.tokens - logged.tokens) / max(progress.seconds - logged.seconds, 1e-6)
+                    line = self._log_step(result, validates)
+                    speed = (progress.tokens - last_logged.tokens) / max(progress.seconds - last_logged.seconds, 1e-6)
                     bar.set_postfix_str(f"loss {line['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
-                    logged = dataclasses.replace(progress)
+                    last_logged = dataclasses.replace(progress)
                 if saves or progress.best_step == progress.step or self._out_of_patience():
                     self._save()
                 if progress.step <= first_step + 1:
-                    # A probed step and a plain one compile first. Counting that, the time left would read as hours.
+                    # The first two steps compile the probed and the plain program. The time left leaves them out.
                     bar.unpause()
                 bar.update()
                 if stopping:
@@ -116,26 +145,34 @@ class _Run:
             self.log.close()
 
     def _restore(self) -> Progress:
-        checkpoints, devices = self.directory.checkpoints, self.devices
-        stored = checkpoints.latest_progress() if devices.is_first else Progress()
+        """Gives the learner of every process the latest checkpoint, if there is one, and returns its progress."""
+        checkpoints = self.directory.checkpoints
+        devices = self.devices
+        stored = checkpoints.latest_progress() if devices.is_first_process else Progress()
         progress = Progress.from_json(devices.bytes_from_first(stored.to_json().encode()))
         if progress.step:
             state = self.learner.state
-            if devices.is_first:
+            if devices.is_first_process:
                 _logger.info("Resuming %s after step %d", self.directory.path, progress.step)
-                items = ("model", "optimizer")
-                state = state._replace(**{x: checkpoints.restore(progress.step, x, getattr(state, x)) for x in items})
+                state = state._replace(
+                    model=checkpoints.restore(progress.step, "model", state.model),
+                    optimizer=checkpoints.restore(progress.step, "optimizer", state.optimizer),
+                )
             self.learner.state = devices.arrays_from_first(state)
         return progress
 
-    def _due(self, every: int | None, *, first: bool = False) -> bool:
+    def _is_due(self, every: int | None, *, at_first_step: bool = False) -> bool:
+        """Whether something that happens every so many steps, and always at the last, happens at this one."""
         step = self.progress.step
-        return step == self.config.training.steps or (first and step == 1) or (every is not None and step % every == 0)
+        if step == self.config.training.steps or (at_first_step and step == 1):
+            return True
+        return every is not None and step % every == 0
 
     def _out_of_patience(self) -> bool:
         return self.progress.stale_validations >= (self.config.training.patience or math.inf)
 
-    def _settle(self, step: int, batch: Batch, result: StepResult) -> StepResult:
+    def _finish_step(self, step: int, batch: Batch, result: StepResult) -> StepResult:
+        """Waits for a step, checks that it was finite, and adds it to the running sums."""
         result = jax.device_get(result)
         if not result.healthy:
             raise self._diverged(step, self.learner.examine_step(batch, step))
@@ -144,8 +181,8 @@ class _Run:
         self.progress.tokens += int(result.tokens)
         return result
 
-    def _write_line(self, result: StepResult, validates: bool) -> dict[str, Any]:
-        """A line holds no timing, so that the file is the same however often the run was stopped."""
+    def _log_step(self, result: StepResult, validates: bool) -> dict[str, Any]:
+        """Writes a line of metrics. It holds no timing, so the file is the same however often the run was stopped."""
         progress = self.progress
         line = {
             "step": progress.step,
@@ -154,29 +191,42 @@ class _Run:
             "gradient_norm": result.gradient_norm,
             "tokens": progress.tokens,
         }
-        progress.window_loss, progress.window_tokens = 0.0, 0
+        progress.window_loss = 0.0
+        progress.window_tokens = 0
         if validates:
-            batches = self.validation.one_pass()
-            line["validation_loss"] = loss = self.learner.mean_loss(batches)
-            if not math.isfinite(loss):
-                raise self._diverged(progress.step, self.learner.examine_validation(batches))
-            progress.stale_validations += 1
-            if progress.best_loss is None or loss < progress.best_loss:
-                progress.best_step, progress.best_loss, progress.stale_validations = progress.step, loss, 0
+            line["validation_loss"] = self._validate()
         if self.log is not None:
             self.log.write(line | ({"attention": result.attention} if result.attention else {}))
         return line
 
+    def _validate(self) -> float:
+        """Returns the validation loss, and records whether it is the best so far."""
+        progress = self.progress
+        batches = self.validation_batcher.one_pass()
+        loss = self.learner.mean_loss(batches)
+        if not math.isfinite(loss):
+            raise self._diverged(progress.step, self.learner.examine_validation(batches))
+        if progress.best_loss is None or loss < progress.best_loss:
+            progress.best_step = progress.step
+            progress.best_loss = loss
+            progress.stale_validations = 0
+        else:
+            progress.stale_validations += 1
+        return loss
+
     def _save(self) -> None:
         if self.log is not None:
-            state, progress = self.learner.state, dataclasses.replace(self.progress, metrics_bytes=self.log.sync())
+            state = self.learner.state
+            progress = dataclasses.replace(self.progress, metrics_bytes=self.log.sync())
             self.directory.checkpoints.save(progress, state.model, state.optimizer, self.config.training)
 
     def _diverged(self, step: int, examinations: Iterable[Examination]) -> Diverged:
-        failure, translator = first_failure(examinations), self.translator()
+        """Records where the values stopped being finite, and returns the error to raise."""
+        failure = first_failure(examinations)
+        translator = self.translator()
         origin = describe_origin(translator.model, failure)
         message = f"the loss or its gradient is not finite at step {step}; {origin}"
-        if self.devices.is_first:
+        if self.devices.is_first_process:
             path = self.directory.write_divergence(step, origin, failure.attention)
             saved = self.directory.checkpoints.steps()
             message += f" (details: {path})"

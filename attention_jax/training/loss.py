@@ -15,22 +15,24 @@ from attention_jax.models import SequenceModel
 def summed_loss(
     model: SequenceModel, batch: Batch, *, smoothing: float = 0.0, rng: Array | None = None
 ) -> tuple[Array, Array]:
-    """The label-smoothed loss and the plain negative log-likelihood, each summed over the real target tokens."""
+    """Returns the label-smoothed loss and the plain negative log-likelihood, summed over the real target tokens."""
     features = model.features(batch.source, batch.target.shift_right(SubwordTokenizer.start_id), rng=rng)
-    features, table = features.reshape(-1, features.shape[-1]), model.output_table()
-    labels, weights = batch.target.ids.reshape(-1), batch.target.is_real.reshape(-1)
-    likelihood, log_partition = _cross_entropy(features, table, labels)
-    smoothed = likelihood
+    features = features.reshape(-1, features.shape[-1])
+    table = model.output_table()
+    labels = batch.target.ids.reshape(-1)
+    is_real = batch.target.is_real.reshape(-1)
+    losses, log_partition = _cross_entropy(features, table, labels)
+    smoothed = losses
     if smoothing:
         # The mean logit needs no pass over the [tokens, vocabulary] matrix.
         mean_logit = jnp.sum(widen(features) * jnp.mean(widen(table), axis=0, keepdims=True), axis=-1)
-        smoothed = (1 - smoothing) * likelihood + smoothing * (log_partition - mean_logit)
-    return jnp.sum(jnp.where(weights, smoothed, 0)), jnp.sum(jnp.where(weights, likelihood, 0))
+        smoothed = (1 - smoothing) * losses + smoothing * (log_partition - mean_logit)
+    return jnp.sum(jnp.where(is_real, smoothed, 0)), jnp.sum(jnp.where(is_real, losses, 0))
 
 
 @jax.custom_vjp
 def _cross_entropy(features: Array, table: Array, labels: Array) -> tuple[Array, Array]:
-    """For logits = features · tableᵀ: each label's negative log-likelihood, and logsumexp(logits).
+    """Returns each label's negative log-likelihood and logsumexp(logits), for logits = features · tableᵀ.
 
     The label's logit and its gradient go through the same products as the other logits'. Computed apart they would be
     rounded differently, and a confident model's loss could go negative. The backward rule halves the cost of the
@@ -44,19 +46,20 @@ def _forward(features: Array, table: Array, labels: Array) -> tuple[tuple[Array,
     row = Exponentials.of(logits)
     label_logits = jnp.take_along_axis(logits, labels[:, None], axis=-1)[:, 0]
     log_total = jnp.log(row.total)
-    losses = row.top - label_logits + log_total, row.top + log_total
-    return losses, (features, table, labels, row.values, row.total)
+    losses = row.top - label_logits + log_total
+    log_partition = row.top + log_total
+    return (losses, log_partition), (features, table, labels, row.values, row.total)
 
 
 def _backward(residuals: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, Array, None]:
     features, table, labels, exponentials, total = residuals
-    at_likelihood, at_partition = cotangents
+    loss_gradient, partition_gradient = cotangents
     is_label = labels[:, None] == jnp.arange(len(table))[None]
-    at_logits = exponentials * ((at_likelihood + at_partition) / total)[:, None] - is_label * at_likelihood[:, None]
-    at_logits = at_logits.astype(table.dtype)
+    through_softmax = exponentials * ((loss_gradient + partition_gradient) / total)[:, None]
+    logit_gradient = (through_softmax - is_label * loss_gradient[:, None]).astype(table.dtype)
     # XLA's fast CPU kernels do not take a transposed left operand; the barriers keep the transposes outside.
     barrier = jax.lax.optimization_barrier
-    return at_logits @ table, barrier(barrier(features.T) @ at_logits).T, None
+    return logit_gradient @ table, barrier(barrier(features.T) @ logit_gradient).T, None
 
 
 _cross_entropy.defvjp(_forward, _backward)

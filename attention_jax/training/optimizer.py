@@ -13,7 +13,7 @@ from attention_jax.probes.sites import find_sites
 
 
 def schedule(config: TrainingConfig, peak: ArrayLike) -> optax.Schedule:
-    """The rate after `count` updates. Neither the first update nor the last has a rate of zero."""
+    """Returns the rate as a function of the updates made so far. It is above zero at the first and last update."""
     warmup = max(1, min(config.warmup_steps, config.steps // 2))
     remaining = config.steps - warmup + 1
     decay = {
@@ -27,6 +27,7 @@ def schedule(config: TrainingConfig, peak: ArrayLike) -> optax.Schedule:
 
 
 def optimizer(config: TrainingConfig, peak: ArrayLike) -> optax.GradientTransformation:
+    """Clips the gradient, applies Adam or momentum, decays the matrices, and scales by the schedule."""
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         optax.scale_by_adam(config.momentum, config.beta2)
@@ -38,9 +39,12 @@ def optimizer(config: TrainingConfig, peak: ArrayLike) -> optax.GradientTransfor
 
 
 def qk_clip(model: SequenceModel, max_logits: dict[str, Array], threshold: float) -> SequenceModel:
-    """Scales each head's W_Q and W_K by √min(1, τ / its largest logit) (Kimi Team 2025).
+    """Scales each head's W_Q and W_K by √min(1, threshold / its largest logit).
 
     Where query heads share a key head, W_Q takes the whole factor, so that the other heads are left alone.
+
+    References:
+        Kimi Team 2025, https://arxiv.org/abs/2507.20534
     """
     model = nnx.clone(model)
     for site, layer in find_sites(model).items():

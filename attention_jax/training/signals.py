@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a run has saved."""
+"""Deferring Ctrl-C and SIGTERM until a run has saved a checkpoint."""
 
 import contextlib
 import signal
@@ -7,7 +7,12 @@ from collections.abc import Iterator
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it had saved a checkpoint."""
+    """A signal stopped the run, after it had saved a checkpoint.
+
+    Args:
+        message: Where the run stopped.
+        signal_number: `signal.SIGINT` or `signal.SIGTERM`.
+    """
 
     def __init__(self, message: str, signal_number: int):
         super().__init__(message)
@@ -16,9 +21,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals(enabled: bool) -> Iterator[list[int]]:
-    """Notes a first Ctrl-C or SIGTERM, so that the loop can save before it stops. A second one acts at once.
+    """Yields a list that records a first Ctrl-C or SIGTERM, so that the loop can save. A second one acts at once.
 
-    Several processes would have to agree on a step, so there a signal simply ends the run at its last checkpoint.
+    Several processes would have to agree on a step to save. They pass `enabled=False`, and a signal then ends the
+    run at its last checkpoint.
     """
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
@@ -28,12 +34,12 @@ def deferred_signals(enabled: bool) -> Iterator[list[int]]:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         received.append(number)
         restore()
 
     for number in previous:
-        signal.signal(number, note)
+        signal.signal(number, record)
     try:
         yield received
     finally:

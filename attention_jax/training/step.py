@@ -1,6 +1,7 @@
 """One update of the parameters, with or without probes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from attention_jax.training.loss import summed_loss
 
 
 class TrainState(NamedTuple):
-    """Once a step is not finite, `healthy` turns false and nothing changes any more."""
+    """The parameters and the optimizer's state. A step that is not finite clears `healthy`, which freezes both."""
 
     model: SequenceModel
     optimizer: Any
@@ -26,7 +27,7 @@ class TrainState(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """`loss` is the negative log-likelihood summed over `tokens`, without label smoothing."""
+    """What a step measured. `loss` is the negative log-likelihood summed over `tokens`, without label smoothing."""
 
     loss: Array
     tokens: Array
@@ -52,32 +53,39 @@ def initial_state(model: SequenceModel, config: Config) -> TrainState:
 def train_step(
     state: TrainState, batch: Batch, step: Array, seed: Array, peak_rate: Array, *, config: Config, probed: bool
 ) -> tuple[TrainState, StepResult]:
-    """`step` counts from 1. With accumulation, the probes see the batch's first part."""
-    settings, threshold = config.training, config.model.attention.qk_clip
+    """Makes one update. `step` counts from 1. With accumulation, the probes see only the batch's first part."""
+    settings = config.training
+    clip_threshold = config.model.attention.qk_clip
     tokens = jnp.sum(batch.target.is_real)
     objective = functools.partial(_objective, settings, tokens)
-    plain = functools.partial(jax.value_and_grad(objective, has_aux=True), state.model)
-    parts, rngs = _parts(batch, step, seed, settings.accumulate)
-    first, attention = jax.tree.map(lambda x: x[0], (parts, rngs)), dict[str, Any]()
-    if (probed or threshold) and config.model.has_attention:
-        *total, attention = probes.value_and_grad(objective, has_aux=True)(state.model, *first)
-    else:
-        total = list(plain(*first))
+    parts = _split_batch(batch, step, seed, settings.accumulate)
+    first_part = jax.tree.map(lambda x: x[0], parts)
+    with_probes = bool(probed or clip_threshold) and config.model.has_attention
+    losses, gradients, attention = _differentiate(objective, state.model, first_part, with_probes=with_probes)
+
+    def add_part(sums: tuple, part: tuple[Batch, Array]) -> tuple[tuple, None]:
+        part_losses, part_gradients, _ = _differentiate(objective, state.model, part, with_probes=False)
+        return jax.tree.map(jnp.add, sums, (part_losses, part_gradients)), None
+
     if settings.accumulate > 1:
-        rest = jax.tree.map(lambda x: x[1:], (parts, rngs))
-        total, _ = jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, list(plain(*part))), None), total, rest)
-    (_, loss), gradients = total
+        other_parts = jax.tree.map(lambda x: x[1:], parts)
+        (losses, gradients), _ = jax.lax.scan(add_part, (losses, gradients), other_parts)
+    _, loss = losses
 
     optimizer = optimizers.optimizer(settings, peak_rate)
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.model)
     model = optax.apply_updates(state.model, updates)
-    if threshold:
-        model = optimizers.qk_clip(model, {site: head["max_logit"] for site, head in attention.items()}, threshold)
+    if clip_threshold:
+        max_logits = {site: statistics["max_logit"] for site, statistics in attention.items()}
+        model = optimizers.qk_clip(model, max_logits, clip_threshold)
     if probed:
-        attention = with_projection_norms(with_projection_norms(attention, updates, "update"), state.model, "norm")
+        attention = with_projection_norms(attention, updates, "update")
+        attention = with_projection_norms(attention, state.model, "norm")
     gradient_norm = optax.tree.norm(gradients)
     healthy = state.healthy & jnp.isfinite(loss) & jnp.isfinite(gradient_norm)
-    model, optimizer_state = jax.tree.map(functools.partial(jnp.where, healthy), (model, optimizer_state), state[:2])
+    new_if_healthy = functools.partial(jnp.where, healthy)
+    model = jax.tree.map(new_if_healthy, model, state.model)
+    optimizer_state = jax.tree.map(new_if_healthy, optimizer_state, state.optimizer)
     rate = jnp.asarray(optimizers.schedule(settings, peak_rate)(step - 1))
     result = StepResult(loss, tokens, gradient_norm, rate, healthy, attention if probed else {})
     return TrainState(model, optimizer_state, healthy), result
@@ -88,32 +96,42 @@ def examine_step(
 ) -> Examination:
     """Repeats one part of a step under the probes, with its dropout and its precision, and changes nothing."""
     objective = functools.partial(_objective, config.training, jnp.sum(batch.target.is_real))
-    arguments = jax.tree.map(lambda x: x[part], _parts(batch, step, seed, config.training.accumulate))
-    if config.model.has_attention:
-        (loss, _), gradients, attention = probes.value_and_grad(objective, has_aux=True)(model, *arguments)
-    else:
-        ((loss, _), gradients), attention = jax.value_and_grad(objective, has_aux=True)(model, *arguments), {}
+    chosen = jax.tree.map(lambda x: x[part], _split_batch(batch, step, seed, config.training.accumulate))
+    (loss, _), gradients, attention = _differentiate(objective, model, chosen, with_probes=config.model.has_attention)
     return Examination(loss, optax.tree.norm(gradients), attention)
 
 
 def examine_validation(model: SequenceModel, batch: Batch) -> Examination:
+    """Repeats the forward pass of a validation batch under the probes."""
     if model.config.has_attention:
         (_, loss), attention = probes.observe(summed_loss)(model, batch)
     else:
-        (_, loss), attention = summed_loss(model, batch), {}
+        _, loss = summed_loss(model, batch)
+        attention = {}
     return Examination(loss, jnp.zeros(()), attention)
+
+
+def _differentiate(
+    objective: Callable, model: SequenceModel, part: tuple[Batch, Array], *, with_probes: bool
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Returns the objective's two losses, its gradients, and the probes' statistics, which are empty without them."""
+    if with_probes:
+        return probes.value_and_grad(objective, has_aux=True)(model, *part)
+    losses, gradients = jax.value_and_grad(objective, has_aux=True)(model, *part)
+    return losses, gradients, {}
 
 
 def _objective(
     settings: TrainingConfig, tokens: Array, model: SequenceModel, part: Batch, rng: Array
 ) -> tuple[Array, Array]:
+    """Returns this part's share of the mean loss to minimize, and its summed negative log-likelihood."""
     model = jax.tree.map(lambda x: x.astype(settings.dtype), model)
-    smoothed, likelihood = summed_loss(model, part, smoothing=settings.label_smoothing, rng=rng)
-    return smoothed / tokens, likelihood
+    smoothed, plain = summed_loss(model, part, smoothing=settings.label_smoothing, rng=rng)
+    return smoothed / tokens, plain
 
 
-def _parts(batch: Batch, step: Array, seed: Array, count: int) -> tuple[Batch, Array]:
-    """The parts to accumulate over, and the dropout key of each."""
+def _split_batch(batch: Batch, step: Array, seed: Array, count: int) -> tuple[Any, Array]:
+    """Returns the batch with a new first axis for the parts to accumulate over, and the dropout key of each part."""
     # Every n-th row makes a part, so that each part is spread over all devices.
     parts = jax.tree.map(lambda x: x.reshape(-1, count, x.shape[-1]).swapaxes(0, 1), batch)
     return parts, jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), step), count)
