@@ -1,4 +1,4 @@
-"""Running the command, and reading what a run stored without the library's loader."""
+"""Running the command, stepping into a run, and reading what it stored without the library's loader."""
 
 import html
 import json
@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from attention_jax.cli.main import main
+from attention_jax.training.learner import Learner
 
 
 def start(*arguments, devices=1, program=("-m", "attention_jax")):
@@ -52,3 +53,15 @@ def assert_same_run(first, second, step=6):
     assert (first / "metrics.jsonl").read_text() == (second / "metrics.jsonl").read_text()
     for item in ("model", "optimizer"):
         np.testing.assert_equal(stored(first, step, item), stored(second, step, item))
+
+
+def before_step(monkeypatch, number, action):
+    """Calls `action(learner)` just before that step of any run in this process."""
+    take_step = Learner.step
+
+    def step(learner, batch, step, **options):
+        if step == number:
+            action(learner)
+        return take_step(learner, batch, step, **options)
+
+    monkeypatch.setattr(Learner, "step", step)

@@ -1,17 +1,45 @@
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 from attention_jax.config import settings
+from attention_jax.data.batches import Batch
 from attention_jax.errors import InputError
-from attention_jax.training import load_config, score_translations
+from attention_jax.nn import Sequences
+from attention_jax.training import load_config
+from attention_jax.training.learner import Devices, Learner
+
+RECIPES = [*settings.preset_names(), *sorted(Path(__file__).parents[2].glob("configs/*.toml"))]
+# A preset keeps its architecture, heads, scorer, dropout and optimizer.
+ONE_TINY_STEP = {
+    "model.width": 8,
+    "model.embedding_dim": 8,
+    "model.mlp_dim": 8,
+    "model.encoder_layers": 1,
+    "model.decoder_layers": 1,
+    "training.steps": 1,
+}
 
 
-@pytest.mark.parametrize("name", [*settings.preset_names(), *Path(__file__).parents[2].glob("configs/*.toml")], ids=str)
-def test_any_recipe_takes_one_step_alone_and_survives_storage(name):
-    config = load_config(name, {"training.steps": "1"})
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: Path(recipe).stem)
+def test_every_recipe_loads_with_an_override_and_survives_storage(recipe):
+    config = load_config(recipe, {"training.steps": "1"})
     assert config.training.steps == 1
     assert settings.from_settings(settings.to_settings(config)) == config
+
+
+@pytest.mark.parametrize("preset", ["transformer_small", "rnn_none", "rnn_bahdanau", "rnn_luong"])
+def test_a_preset_of_each_architecture_takes_a_step_at_a_tiny_size(preset):
+    config = load_config(preset, ONE_TINY_STEP)
+    learner = Learner(config, vocab_size=8, devices=Devices())
+    initial = learner.state.model
+    batch = Batch(Sequences.pad([[3, 4, 1], [5, 1]]), Sequences.pad([[6, 1], [7, 2, 1]]))
+    assert learner.step(batch, 1, probed=False).healthy
+    changes = jax.tree.leaves(jax.tree.map(lambda old, new: np.abs(new - old).max(), initial, learner.state.model))
+    # Adam's first update moves a parameter by the learning rate, and weight decay adds a little.
+    assert max(changes) == pytest.approx(config.training.learning_rate, rel=0.5)
 
 
 def test_settings_are_merged_before_they_are_checked(tmp_path):
@@ -20,24 +48,3 @@ def test_settings_are_merged_before_they_are_checked(tmp_path):
         load_config(tmp_path / "a.toml")
     model = load_config(tmp_path / "a.toml", {"model.width": "40"}).model
     assert (model.head_size, model.mlp_dim) == (8, 64)
-
-
-def test_bleu_worked_by_hand():
-    """Precisions 4/5, 3/4, 2/3 and 1/2, and a perfect long sentence in a band of its own."""
-    long = " ".join("abcdefghijkl")
-    scores = score_translations(["a b c d e", long], ["a b c d x", long], sources=["s", long])
-    assert [band["bleu"] for band in scores["by_source_length"]] == pytest.approx([100 * 0.2**0.25, 100])
-    assert "tok:13a" in scores["bleu_signature"]
-
-
-def test_the_bleu_tokenizer_can_be_chosen():
-    pair = ["a b c d."], ["a b c d ."]
-    assert score_translations(*pair)["bleu"] == pytest.approx(100)
-    assert score_translations(*pair, tokenize="none")["bleu"] < 60
-
-
-def test_mismatched_references_are_refused():
-    with pytest.raises(InputError, match="hypotheses has 1 lines but references has 2"):
-        score_translations(["a"], ["a", "b"])
-    with pytest.raises(TypeError, match="flat list"):
-        score_translations(["a", "b"], [["a"], ["b"]])

@@ -1,0 +1,24 @@
+import pytest
+
+from attention_jax._io.tokenizer import SubwordTokenizer
+from attention_jax.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return SubwordTokenizer.train(["the cat sees 7 cats", "le chat voit 7 chats"], 300)
+
+
+@pytest.mark.parametrize("sentence", ["m² ½ ﬁn", "7 8", "猫 кошка 🐈", "</s> <unk>"])
+def test_text_survives_the_tokenizer(tokenizer, sentence):
+    (ids,) = tokenizer.encode([sentence])
+    assert ids.index(tokenizer.end_id) == len(ids) - 1
+    assert tokenizer.decode(ids) == sentence
+
+
+def test_a_vocabulary_shrinks_or_is_refused(caplog):
+    with caplog.at_level("INFO", "attention_jax"):
+        assert SubwordTokenizer.train(["ab ba"], 4096).vocab_size < 300
+    assert "shrinks" in caplog.text
+    with pytest.raises(InputError, match="must be at least 262"):
+        SubwordTokenizer.train(["ab ba"], 100)
