@@ -1,6 +1,9 @@
 """Attention as three pure functions: score → normalize → mix.
 
-This top level needs only JAX. Layers are in `attention_jax.nn`, and probes in `attention_jax.probes`.
+This top level loads JAX, but not Flax. Layers are in `attention_jax.nn`, and probes in `attention_jax.probes`.
+
+In shapes, `*B` is any batch axes, `T` queries, `S` keys, `N` query heads, `K` key heads, `H` the head size and `Hv`
+the value size. `*rows` is any leading axes, and `#` marks an axis that may also have size 1.
 """
 
 from attention_jax import gradient_flow, jacobian, masks, normalizers, positions, scorers, stats

@@ -1,1 +1,1 @@
-"""What the public functions are built from: conventions, safe arithmetic, products, meshes and their composition."""
+"""The private parts of the public functions: argument checks, safe arithmetic, products, meshes and `attend`."""

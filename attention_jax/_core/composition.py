@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Bool, Float, Integer, Real
 
 from attention_jax import masks, normalizers, scorers
 from attention_jax._core.conventions import (
@@ -24,15 +24,39 @@ from attention_jax._core.products import batched_product
 
 
 class Attended(NamedTuple):
-    """What `attend` returns: the output [*B,T,N,Hv] and the weights [*B,N,T,S]."""
+    """The result of attention.
 
-    output: Array
-    weights: Array
+    Attributes:
+        output: [*B,T,N,Hv] from `attend`, and [*B,T,Hv] from `attend_single_head`.
+        weights: [*B,N,T,S] from `attend`, and [*B,T,S] from `attend_single_head`.
+    """
+
+    output: Float[Array, "... Hv"]
+    weights: Float[Array, "... T S"]
 
 
-def mix(weights: ArrayLike, value: ArrayLike) -> Array:
-    """Σ_j weights[j] · value[j]. [*B,N,T,S], [*B,S,K,Hv] -> [*B,T,N,Hv], in the value's type."""
-    weights, value = widen(weights), as_float(value)
+def mix(weights: Real[ArrayLike, "*B N T S"], value: Real[ArrayLike, "*B S K Hv"]) -> Float[Array, "*B T N Hv"]:
+    """The weighted sum of the values, which is the last step of attention.
+
+        output = Σⱼ wⱼ vⱼ
+
+    Args:
+        weights: The weight of each key, for each query. They need not sum to one.
+        value: The values. N is a multiple of K, and consecutive query heads share a value head.
+
+    Returns:
+        The output, in the value's floating-point type.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from attention_jax import mix
+        >>> weights = jnp.array([[[0.75, 0.25]]])
+        >>> value = jnp.array([4.0, 8.0]).reshape(2, 1, 1)
+        >>> mix(weights, value).item()
+        5.0
+    """
+    weights = widen(weights)
+    value = as_float(value)
     if (
         min(weights.ndim, value.ndim) < 3
         or (*weights.shape[:-3], weights.shape[-1]) != value.shape[:-2]
@@ -42,73 +66,117 @@ def mix(weights: ArrayLike, value: ArrayLike) -> Array:
             f"weights {weights.shape} and value {value.shape} need shapes [*B,N,T,S] and [*B,S,K,Hv], with N a "
             "multiple of K; for arrays without a head axis use attend_single_head"
         )
-    values = repeat_heads(value, weights.shape[-3])
+    repeated = repeat_heads(value, weights.shape[-3])
     if value.dtype == jnp.bfloat16:
-        # It has float32's range, so no weight is lost, and accelerators multiply it much faster.
+        # bfloat16 has the range of float32, so no small weight is lost, and accelerators multiply it much faster.
         weights = weights.astype(value.dtype)
-    mixed = batched_product(weights, values.swapaxes(-2, -3), wide_type(weights, value))
+    mixed = batched_product(weights, repeated.swapaxes(-2, -3), wide_type(weights, value))
     return jnp.swapaxes(mixed, -2, -3).astype(value.dtype)
 
 
 def attend(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: Real[ArrayLike, "*B T N Hq"],
+    key: Real[ArrayLike, "*B S K Hk"],
+    value: Real[ArrayLike, "*B S K Hv"],
     *,
     scorer: Scorer = scorers.scaled_dot,
     normalizer: Normalizer = normalizers.softmax,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    bias: Real[ArrayLike, "*#B #N #T #S"] | None = None,
+    mask: Bool[ArrayLike, "*#B #N #T #S"] | None = None,
     is_causal: bool = False,
-    query_offset: ArrayLike | None = None,
+    query_offset: Integer[ArrayLike, ""] | None = None,
 ) -> Attended:
-    """mix(normalizer(scorer(query, key) + bias, mask), value) (Bahdanau et al. 2015; Vaswani et al. 2017).
+    """Attention with any scorer and any normalizer.
+
+        weights = normalizer(scorer(query, key) + bias, mask)        output = mix(weights, value)
 
     A query with no visible key gets zero weights, output and gradients. NaN or inf in such a query, or in a key or
-    value that no query may see, reaches nothing.
+    value that no query may see, affects no result.
 
     Args:
-        query: [*B,T,N,H].
-        key: [*B,S,K,H], with N a multiple of K.
-        value: [*B,S,K,Hv].
-        scorer: (query, key) -> logits [*B,N,T,S]. It gets the keys repeated to N heads.
-        normalizer: (logits, mask or None) -> weights.
+        query: The queries.
+        key: The keys. N is a multiple of K, and consecutive query heads share a key head.
+        value: The values.
+        scorer: Takes (query, key) to the logits [*B,N,T,S]. It gets the keys repeated to N heads.
+        normalizer: Takes (logits, mask or None) to the weights.
         bias: Added to the logits; -inf hides a key. It has their rank (size-1 axes allowed), or is [1,T,S].
-        mask: Boolean, True = attend, shaped like `bias`.
-        is_causal: Query i sees the keys j <= i + query_offset.
+        mask: True = attend. Its shape follows the rule for `bias`.
+        is_causal: Whether query i sees only the keys j <= i + query_offset.
         query_offset: The position of the first query among the keys. Causal attention with T != S needs it.
 
     Returns:
-        (output [*B,T,N,Hv], weights [*B,N,T,S]).
+        The pair (`output` [*B,T,N,Hv], `weights` [*B,N,T,S]).
+
+    References:
+        Bahdanau et al. 2015, https://arxiv.org/abs/1409.0473
+        Vaswani et al. 2017, https://arxiv.org/abs/1706.03762
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import numpy as np
+        >>> from attention_jax import attend
+        >>> x = jnp.ones((3, 2, 4))
+        >>> output, weights = attend(x, x, x, is_causal=True)
+        >>> output.shape
+        (3, 2, 4)
+        >>> print(np.array(weights[0]).round(2))
+        [[1.   0.   0.  ]
+         [0.5  0.5  0.  ]
+         [0.33 0.33 0.33]]
     """
     query, key = check_query_and_key(query, key, same_size=False)
     value = check_value(value, key)
     bias, mask = resolve_visibility(logits_shape(query, key), bias, mask, is_causal, query_offset)
-    return compose(*zero_unseen(query, key, value, mask), scorer, normalizer, bias, mask)
+    query, key, value = zero_unseen(query, key, value, mask)
+    return compose(query, key, value, scorer, normalizer, bias, mask)
 
 
 def attend_single_head(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: Real[ArrayLike, "*B T Hq"],
+    key: Real[ArrayLike, "*B S Hk"],
+    value: Real[ArrayLike, "*B S Hv"],
     *,
     scorer: Scorer = scorers.scaled_dot,
     normalizer: Normalizer = normalizers.softmax,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    bias: Real[ArrayLike, "... #T #S"] | None = None,
+    mask: Bool[ArrayLike, "... #T #S"] | None = None,
     is_causal: bool = False,
-    query_offset: ArrayLike | None = None,
+    query_offset: Integer[ArrayLike, ""] | None = None,
 ) -> Attended:
-    """`attend` in the textbook layout: query [*B,T,H], key [*B,S,H], value [*B,S,Hv]; bias, mask, weights [*B,T,S].
+    """`attend` in the textbook layout, which has no head axis.
 
-    The scorer still sees a head axis, so its parameters have N = 1.
+    Args:
+        query: The queries.
+        key: The keys.
+        value: The values.
+        scorer: As in `attend`. It still sees a head axis, so its parameters have N = 1.
+        normalizer: As in `attend`.
+        bias: Added to the logits; -inf hides a key. It is [*B,T,S] (size-1 axes allowed), or [1,T,S].
+        mask: True = attend. Its shape follows the rule for `bias`.
+        is_causal: As in `attend`.
+        query_offset: As in `attend`.
+
+    Returns:
+        The pair (`output` [*B,T,Hv], `weights` [*B,T,S]).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import numpy as np
+        >>> from attention_jax import attend_single_head
+        >>> x = jnp.eye(2)
+        >>> print(np.array(attend_single_head(x, x, x).weights).round(2))
+        [[0.67 0.33]
+         [0.33 0.67]]
     """
-    query, key, value = as_float(query), as_float(key), as_float(value)
+    query = as_float(query)
+    key = as_float(key)
+    value = as_float(value)
     for name, array in (("query", query), ("key", key), ("value", value)):
         if array.ndim < 2:
             raise ValueError(f"{name} has shape {array.shape} but needs [*batch, length, size]")
     shape = (*query.shape[:-1], key.shape[-2])
-    bias, mask = check_bias(bias, shape), check_mask(mask, shape)
+    bias = check_bias(bias, shape)
+    mask = check_mask(mask, shape)
     output, weights = attend(
         query[..., None, :],
         key[..., None, :],
@@ -130,31 +198,38 @@ def resolve_visibility(
     is_causal: bool = False,
     query_offset: ArrayLike | None = None,
 ) -> tuple[Array | None, Array | None]:
-    """A finite bias, and one mask that holds every reason to hide a key, both at the logits' rank."""
-    bias, mask = check_bias(bias, shape), check_mask(mask, shape)
+    """Moves the causal limit and the bias's -inf into the mask. Returns the bias and the mask at the logits' rank."""
+    bias = check_bias(bias, shape)
+    mask = check_mask(mask, shape)
     if is_causal:
         mask = check_mask(masks.combine(mask, masks.causal(*shape[-2:], query_offset=query_offset)), shape)
     if bias is not None:
         mask = masks.combine(mask, bias != -jnp.inf)
         bias = jnp.where(bias == -jnp.inf, 0, bias)
     if mask is not None:
-        # A normalizer may count the visible keys, so the key axis is never left to broadcasting.
+        # A normalizer may count the visible keys, so the key axis must have its full size.
         mask = jnp.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
     return bias, mask
 
 
 def zero_unseen(query: Array, key: Array, value: Array, mask: Array | None) -> tuple[Array, Array, Array]:
-    """Zeroes the queries that see nothing and the keys and values that nothing sees, because 0 · NaN is NaN."""
+    """Zeroes the queries that see nothing, and the keys and values that no query sees.
+
+    A weight of zero is not enough to hide them, because 0 · NaN is NaN.
+    """
     if mask is None:
         return query, key, value
-    sees = jnp.swapaxes(jnp.any(mask, axis=-1), -1, -2)[..., None]
-    seen = jnp.swapaxes(jnp.any(mask, axis=-2), -1, -2)[..., None]
-    if seen.shape[-2] > 1:
-        key, value = repeat_heads(key, seen.shape[-2]), repeat_heads(value, seen.shape[-2])
-    return jnp.where(sees, query, 0), jnp.where(seen, key, 0), jnp.where(seen, value, 0)
+    query_sees = jnp.swapaxes(jnp.any(mask, axis=-1), -1, -2)[..., None]
+    key_is_seen = jnp.swapaxes(jnp.any(mask, axis=-2), -1, -2)[..., None]
+    mask_heads = key_is_seen.shape[-2]
+    if mask_heads > 1:
+        key = repeat_heads(key, mask_heads)
+        value = repeat_heads(value, mask_heads)
+    return jnp.where(query_sees, query, 0), jnp.where(key_is_seen, key, 0), jnp.where(key_is_seen, value, 0)
 
 
 def biased_logits(query: Array, key: Array, scorer: Scorer, bias: Array | None) -> Array:
+    """Returns scorer(query, key) + bias, in float32 or wider."""
     logits = widen(scorer(query, repeat_heads(key, query.shape[-2])))
     if logits.shape != logits_shape(query, key):
         raise ValueError(f"scorer returned shape {logits.shape} but logits are {logits_shape(query, key)}")
@@ -170,7 +245,7 @@ def compose(
     bias: Array | None,
     mask: Array | None,
 ) -> Attended:
-    """The three steps, on arguments that are already checked."""
+    """Scores, normalizes and mixes. The arguments must already be checked."""
     logits = biased_logits(query, key, scorer, bias)
     weights = normalizer(logits, mask)
     if weights.shape != logits.shape:

@@ -1,4 +1,4 @@
-"""What code must know of a device mesh, whether its axes are automatic, explicit, or manual under `shard_map`.
+"""Helpers for arrays on a device mesh, whether its axes are automatic, explicit, or manual under `shard_map`.
 
 Nothing here has an effect on a single device.
 """
@@ -24,9 +24,9 @@ def may_be_sharded(x: Array) -> bool:
 
 
 def heads_per_device(query: Array) -> int:
-    """How many pairs of an example and a head each device holds, of queries [*B,T,N,H].
+    """Counts the (example, head) pairs of the queries [*B,T,N,H] that each device holds.
 
-    Automatic axes are taken to divide examples and heads as far as they can.
+    It assumes that automatic axes divide the examples and heads as far as they can.
     """
     if is_concrete(query):
         *batch, _, heads, _ = query.sharding.shard_shape(query.shape)
@@ -39,24 +39,27 @@ def heads_per_device(query: Array) -> int:
 
 
 def explicit_axes(x: Array) -> tuple[Any, ...]:
-    """For each axis of `x`, the explicit mesh axes that it is sharded over, or None."""
+    """Returns, for each axis of `x`, the explicit mesh axes that it is sharded over, or None."""
     spec = tuple(jax.typeof(x).sharding.spec)
     return spec + (None,) * (x.ndim - len(spec))
 
 
 def out_sharding(x: Array, *axes: Any) -> NamedSharding | None:
-    """The `out_sharding` that explicit axes need for a gather or a sum over a sharded axis, on the mesh of `x`."""
+    """Returns a sharding with these axes on the mesh of `x`, or None if that mesh has no explicit axes.
+
+    With explicit axes, a gather or a sum over a sharded axis must be given one as its `out_sharding`.
+    """
     mesh = jax.typeof(x).sharding.mesh
     return NamedSharding(mesh, PartitionSpec(*axes)) if mesh.explicit_axes else None
 
 
 def sharding_of(x: Array) -> NamedSharding | None:
-    """The `out_sharding` for a result that lies where `x` does."""
+    """Returns the `out_sharding` for a result that is sharded as `x` is."""
     return out_sharding(x, *explicit_axes(x))
 
 
 def resharded(x: Array, *axes: Any) -> Array:
-    """`x` on these explicit axes. With none it is whole on every device."""
+    """Shards `x` over these explicit axes. With no axes, it is replicated on every device."""
     sharding = out_sharding(x, *axes)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
@@ -71,14 +74,14 @@ def with_automatic_axes(function: Callable[..., Any], x: Array, result_axes: Any
 
 
 def varying_axes(x: Array) -> frozenset[str]:
-    """The axes of a `shard_map` along which `x` differs from device to device."""
+    """Returns the axes of a `shard_map` along which `x` differs from device to device."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def varying_like(tree: Any, like: Any) -> Any:
     """Under `shard_map`, marks the arrays of `tree` as differing between devices wherever one in `like` does.
 
-    A loop's state and a custom gradient must have exactly the type of what they stand for.
+    JAX requires this of a loop's first state and of a custom gradient, whose types must match exactly.
     """
     wanted = frozenset().union(*map(varying_axes, jax.tree.leaves(like)))
     if not wanted:
@@ -93,6 +96,9 @@ def sum_to_match(x: Array, like: Array) -> Array:
 
 
 def zero_like_all(tree: Any) -> Array:
-    """A float32 zero that `vmap` and `shard_map` map wherever they map an array of `tree`. It costs nothing."""
+    """Returns a float32 zero that `vmap` and `shard_map` treat as mapped wherever an array of `tree` is.
+
+    It costs nothing at run time, because the compiler removes the integer sums that are multiplied by zero.
+    """
     traced = [x for x in jax.tree.leaves(tree) if not is_concrete(x)]
     return jnp.asarray(sum(jnp.sum(x == x) * 0 for x in traced), jnp.float32)

@@ -1,4 +1,7 @@
-"""Arithmetic that stays finite and accurate in empty and saturated rows."""
+"""Arithmetic that stays finite and accurate in empty and saturated rows.
+
+A row's *top* is its largest logit, which is -inf if the row is empty.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,38 +10,41 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# A key with more than this share of its row's weight is *dominant*. No rounding can give a row two of them.
+# A key with more than this share of its row's weight is *dominant*. The share is far enough above a half that rounding
+# cannot give a row two dominant keys.
 DOMINANT_ABOVE = 0.6
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:
-    """The quotient where the numerator vanishes with the denominator, with finite gradients there."""
+    """Divides so that 0 / 0 is 0, with finite gradients. The numerator must be 0 wherever the denominator is."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
 def safe_norm(x: Array) -> Array:
-    """The norm of the last axis, with no underflow in the squares and a finite gradient at zero."""
+    """Returns the norm over the last axis, with no underflow in the squares and a finite gradient at zero."""
     largest = jax.lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True, initial=0))
     return largest[..., 0] * safe_sqrt(jnp.sum(divide_or_zero(x, largest) ** 2, axis=-1))
 
 
 def safe_sqrt(x: Array) -> Array:
+    """Returns √x. Where x <= 0, the result and its gradient are 0."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
 def is_top(x: Array) -> Array:
-    """True at one largest entry of each row."""
-    keys = jax.lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1)
+    """Marks the largest entry of each row, and only one of them in a tie."""
+    key_index = jax.lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1)
     largest = jnp.max(x, axis=-1, keepdims=True, initial=-jnp.inf)
     # Two plain reductions are several times faster on a CPU than an argmax.
-    return keys == jnp.max(jnp.where(x == largest, keys, 0), axis=-1, keepdims=True, initial=0)
+    return key_index == jnp.max(jnp.where(x == largest, key_index, 0), axis=-1, keepdims=True, initial=0)
 
 
 @jax.custom_jvp
 def minus_top(logits: Array, top: Array) -> Array:
-    """z - top, and exactly 0 at the top key.
+    """Returns z - top, and exactly 0 at the top key.
 
-    A compiler may fuse scale · z - top into one rounding, which for a huge logit is off by enough to overflow exp.
+    A compiler may fuse scale · z - top into one operation, which does not round the product as the top was rounded.
+    For a huge logit, the difference is enough to overflow exp.
     """
     return jnp.where(logits >= top, 0, logits - top)
 
@@ -46,31 +52,37 @@ def minus_top(logits: Array, top: Array) -> Array:
 minus_top.defjvp(lambda primals, tangents: (minus_top(*primals), tangents[0] - tangents[1]))
 
 
-def lowest_for_empty(top: Array) -> Array:
-    """A finite number to subtract from a row whose top is -inf."""
+def finite_top(top: Array) -> Array:
+    """Raises an empty row's top from -inf to the lowest finite number, so that subtracting it gives no NaN."""
     return jnp.maximum(top, jnp.finfo(top.dtype).min)
 
 
-def ratio_to(low: Array, high: Array) -> Array:
-    """exp(low - high), and 0 where `low` is -inf."""
-    return jnp.exp(low - lowest_for_empty(high))
+def exp_difference(low: Array, high: Array) -> Array:
+    """Returns exp(low - high). It is 0 where `low` is -inf, even if `high` is too."""
+    return jnp.exp(low - finite_top(high))
 
 
-def from_dominant_key(tangent: Array, is_dominant: Array) -> tuple[Array, Array]:
-    """The tangent of a row's dominant logit [..., 1], or 0 if it has none, and the logits' tangent relative to that.
+def relative_to_dominant_key(tangent: Array, is_dominant: Array) -> tuple[Array, Array]:
+    """Shifts the tangent of each row's logits so that it is 0 at the dominant key.
 
-    A softmax ignores the shift, but its gradient becomes exact: run backward, this gives the dominant key minus the
-    sum of the other keys' gradients. The usual formula p (g - p·g) subtracts two nearly equal numbers there, and in a
-    saturated row returns little but the rounding error of the products that made them.
+    The shift does not change a softmax, but it makes the gradient accurate. In the backward pass, it gives the
+    dominant key minus the sum of the other keys' gradients. The usual formula p (g - p·g) subtracts two nearly equal
+    numbers at that key, so in a saturated row its result is mostly the rounding error of the products that made them.
+
+    Returns:
+        The dominant key's tangent [..., 1], which is 0 in a row without one, and the shifted tangent [..., S].
     """
-    anchor = jnp.sum(jnp.where(is_dominant, tangent, 0), axis=-1, keepdims=True)
-    return anchor, jnp.where(is_dominant, 0, tangent - anchor)
+    dominant_tangent = jnp.sum(jnp.where(is_dominant, tangent, 0), axis=-1, keepdims=True)
+    return dominant_tangent, jnp.where(is_dominant, 0, tangent - dominant_tangent)
 
 
 class Exponentials(NamedTuple):
-    """The start of a softmax over logits z [..., S]: the top logit, exp(z - top) and its sum.
+    """The parts of a softmax over logits z [..., S], before the division.
 
-    Derivatives take `top` to follow the dominant key, and to be constant in a row that has none.
+    Attributes:
+        top: The largest logit. Its derivative is the dominant key's, or 0 in a row without one.
+        values: exp(z - top).
+        total: The sum of `values` over the keys.
     """
 
     top: Array
@@ -79,7 +91,10 @@ class Exponentials(NamedTuple):
 
     @classmethod
     def of(cls, logits: Array, *, are_rounded: bool = False) -> "Exponentials":
-        """Logits straight from a matrix product `are_rounded`, and so are spared the care that `minus_top` takes."""
+        """Exponentiates logits that have -inf at hidden keys.
+
+        Set `are_rounded` for logits straight from a matrix product, which do not need the care of `minus_top`.
+        """
         top, values = _exponentiate(logits, are_rounded)
         return cls(top, values, jnp.sum(values, axis=-1))
 
@@ -87,12 +102,12 @@ class Exponentials(NamedTuple):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _exponentiate(logits: Array, are_rounded: bool) -> tuple[Array, Array]:
     top = jnp.max(logits, axis=-1, initial=-jnp.inf)
-    shift = lowest_for_empty(top)[..., None]
+    shift = finite_top(top)[..., None]
     return top, jnp.exp(logits - shift if are_rounded else minus_top(logits, shift))
 
 
 @_exponentiate.defjvp
 def _exponentiate_jvp(are_rounded: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     top, values, total = Exponentials.of(*primals, are_rounded=are_rounded)
-    anchor, relative = from_dominant_key(*tangents, values > DOMINANT_ABOVE * total[..., None])
-    return (top, values), (anchor[..., 0], values * relative)
+    dominant_tangent, shifted_tangent = relative_to_dominant_key(*tangents, values > DOMINANT_ABOVE * total[..., None])
+    return (top, values), (dominant_tangent[..., 0], values * shifted_tangent)

@@ -11,37 +11,43 @@ _FEWEST_ROWS = 512
 
 
 def batched_product(left: Array, right: Array, dtype: jnp.dtype) -> Array:
-    """`matmul` of many small matrices, as in attention."""
+    """Computes `matmul` for many small matrices, as in attention, with the faster gradient where it pays."""
     if jax.default_backend() == "cpu" and left.size >= _FEWEST_ROWS * left.shape[-1] and left.shape[-2] > 8:
-        return _with_upright_gradient(left, right, dtype, current_precision())
+        return _matmul_with_fast_gradient(left, right, dtype, current_precision())
     return matmul(left, right, dtype)
 
 
 def matmul(left: Array, right: Array, dtype: jnp.dtype) -> Array:
-    """left @ right, summed in `dtype`."""
+    """Returns left @ right, summed in `dtype`."""
     return jnp.matmul(left, right, preferred_element_type=dtype)
 
 
 def current_precision() -> str | None:
-    """A custom derivative is traced late, when the caller's `jax.default_matmul_precision` may have ended."""
+    """Returns the `jax.default_matmul_precision` in force, for a custom derivative to restore.
+
+    A custom derivative is traced later than its function, when the caller's setting may have ended.
+    """
     return jax.default_matmul_precision.value
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _with_upright_gradient(left: Array, right: Array, dtype: jnp.dtype, precision: str | None) -> Array:
+def _matmul_with_fast_gradient(left: Array, right: Array, dtype: jnp.dtype, precision: str | None) -> Array:
     with jax.default_matmul_precision(precision):
         return matmul(left, right, dtype)
 
 
-@_with_upright_gradient.defjvp
-def _tangent(
+@_matmul_with_fast_gradient.defjvp
+def _matmul_jvp(
     dtype: jnp.dtype, precision: str | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """XLA's fast CPU kernels do not take a transposed left operand, which the gradient of `right`, leftᵀ g, has.
+    """Writes the tangent so that the gradient of `right` becomes (gᵀ left)ᵀ, in place of leftᵀ g.
 
-    Run backward, this tangent gives (gᵀ left)ᵀ, and the barriers keep both transposes out of the product.
+    XLA's fast CPU kernels do not take a transposed left operand. The barriers keep XLA from folding either transpose
+    into the product.
     """
-    (left, right), (d_left, d_right), barrier = primals, tangents, jax.lax.optimization_barrier
+    left, right = primals
+    left_tangent, right_tangent = tangents
+    barrier = jax.lax.optimization_barrier
     with jax.default_matmul_precision(precision):
-        by_right = barrier(matmul(barrier(d_right.mT), left.mT, dtype)).mT
-        return batched_product(left, right, dtype), matmul(d_left, right, dtype) + by_right
+        from_right = barrier(matmul(barrier(right_tangent.mT), left.mT, dtype)).mT
+        return batched_product(left, right, dtype), matmul(left_tangent, right, dtype) + from_right

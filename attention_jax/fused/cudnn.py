@@ -1,4 +1,7 @@
-"""The cuDNN back end, through `jax.nn.dot_product_attention`. It takes only what keeps our conventions."""
+"""The cuDNN back end, through `jax.nn.dot_product_attention`.
+
+It accepts only the problems for which cuDNN follows this package's conventions.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +10,12 @@ from jax import Array
 from attention_jax.fused.problem import Problem
 
 
-def refusals(problem: Problem) -> list[str]:
-    """What the problem would need for cuDNN to run it."""
-    query, key, value = problem.query, problem.key, problem.value
-    needs = {
+def unmet_requirements(problem: Problem) -> list[str]:
+    """Lists, in words, what the problem lacks for cuDNN to run it."""
+    query = problem.query
+    key = problem.key
+    value = problem.value
+    requirements = {
         "an NVIDIA GPU": jax.default_backend() == "gpu" and "NVIDIA" in jax.devices()[0].device_kind.upper(),
         "bfloat16 or float16 inputs of one type": query.dtype == key.dtype == value.dtype
         and query.dtype in (jnp.bfloat16, jnp.float16),
@@ -20,10 +25,11 @@ def refusals(problem: Problem) -> list[str]:
         "no bias, mask, lengths or offset, which could leave a row empty": not problem.may_hide_positions,
         "a window that ends at the query": problem.right in (None, 0),
     }
-    return [need for need, met in needs.items() if not met]
+    return [requirement for requirement, is_met in requirements.items() if not is_met]
 
 
 def attend(problem: Problem) -> Array:
+    """Returns the output of a flattened problem that meets every requirement."""
     return jax.nn.dot_product_attention(
         problem.query,
         problem.key,

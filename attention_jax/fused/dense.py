@@ -1,4 +1,4 @@
-"""The dense back end: score, normalize and mix on the whole matrix. It is the fastest for short inputs."""
+"""The dense back end, which scores, normalizes and mixes the whole matrix. It is the fastest for short inputs."""
 
 import functools
 
@@ -15,15 +15,18 @@ from attention_jax.stats.row_sums import Detail, Measured
 
 
 def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
+    """Returns the output and the measurements of a flattened problem."""
     shape = problem.logits_shape
     limits = problem.within_limits(jnp.arange(shape[2]), jnp.arange(shape[3]))
     bias, mask = composition.resolve_visibility(shape, problem.bias, masks.combine(problem.mask, limits))
-    query, key, value = problem.query, problem.key, problem.value
+    query = problem.query
+    key = problem.key
+    value = problem.value
     if problem.guard and problem.may_hide_positions:
         query, key, value = composition.zero_unseen(query, key, value, mask)
     is_plain = bias is None and problem.soft_cap is None and problem.sink_logits is None
     if is_plain and not detail and query.dtype == key.dtype == value.dtype == problem.dtype:
-        return _plain(query * problem.scale, key, value, mask), Measured()
+        return _attend_plain(query * problem.scale, key, value, mask), Measured()
     scorer: Scorer = functools.partial(scorers.scaled_dot, scale=problem.scale)
     if problem.soft_cap is not None:
         scorer = scorers.soft_capped(scorer, cap=problem.soft_cap)
@@ -37,12 +40,15 @@ def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
     return composition.mix(weights, value), measured
 
 
-def _plain(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-    """Scaling the queries and dividing the output spares two passes over the logits."""
-    logits = scorers.dot(query, key)
+def _attend_plain(scaled_query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    """Attends with no bias, cap, sink or statistics.
+
+    It scales the queries and divides the output, which saves two passes over the logits.
+    """
+    logits = scorers.dot(scaled_query, key)
     logits = logits if mask is None else jnp.where(mask, logits, -jnp.inf)
     # With a head size of 1 the product is a multiplication, which a compiler may fuse with what follows.
-    row = Exponentials.of(logits, are_rounded=query.shape[-1] > 1)
-    mixed = batched_product(row.values, repeat_heads(value, query.shape[2]).swapaxes(1, 2), logits.dtype)
-    # A row's top key weighs 1, so only an empty row has a total under a half.
+    row = Exponentials.of(logits, are_rounded=scaled_query.shape[-1] > 1)
+    mixed = batched_product(row.values, repeat_heads(value, scaled_query.shape[2]).swapaxes(1, 2), logits.dtype)
+    # A row's top key adds 1 to its total, so the floor of a half affects only empty rows.
     return (mixed / jnp.maximum(row.total, 0.5)[..., None]).swapaxes(1, 2)

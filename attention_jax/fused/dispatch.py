@@ -1,4 +1,4 @@
-"""Choosing a back end. One that is asked for by name runs or says why it cannot; it never falls back."""
+"""Chooses a back end and runs it. One that is asked for by name either runs or raises, and never falls back."""
 
 import functools
 
@@ -16,43 +16,53 @@ from attention_jax.stats.rows import Rows
 
 IMPLEMENTATIONS = ("dense", "blockwise", "blockwise_jvp", "cudnn")
 
-# For one device. On a CPU these come from `python -m experiments.benchmarks.dispatch`. Elsewhere they are unmeasured,
-# and only keep the logits under a gigabyte.
-_CPU = {"most_dense_logits": 2**20, "side": 512, "elements": 2**19}
-_ACCELERATOR = {"most_dense_logits": 2**28, "side": 2048, "elements": 2**26}
-# With so few queries or keys, the logits are no larger than the inputs.
+# The limits for one device: the most logits that run densely, the side of a block, and the logits in a tile.
+# On a CPU they come from `python -m experiments.benchmarks.dispatch`. On an accelerator they are not measured, and only
+# keep the logits under a gigabyte.
+_CPU_LIMITS = {"most_dense_logits": 2**20, "side": 512, "elements": 2**19}
+_ACCELERATOR_LIMITS = {"most_dense_logits": 2**28, "side": 2048, "elements": 2**26}
+# With at most this many queries or keys, the logits are no larger than the inputs, so the dense back end is used.
 _SHORT = 64
 
 
 def choose(problem: Problem, implementation: str | None = None) -> str:
-    """cuDNN is never chosen unasked: it has yet to pass the conformance suite on a GPU."""
-    *_, queries, keys = problem.logits_shape
+    """Returns the name of the back end to use.
+
+    cuDNN runs only when it is asked for, because it has yet to pass the conformance suite on a GPU.
+    """
+    *_, num_queries, num_keys = problem.logits_shape
     if implementation is not None:
         check_choice("implementation", implementation, IMPLEMENTATIONS)
         return implementation
-    if min(queries, keys) <= _SHORT:
+    if min(num_queries, num_keys) <= _SHORT:
         return "dense"
-    logits = meshes.heads_per_device(problem.query) * queries * keys
-    return "dense" if logits <= _limits()["most_dense_logits"] else "blockwise"
+    logits_per_device = meshes.heads_per_device(problem.query) * num_queries * num_keys
+    return "dense" if logits_per_device <= _limits()["most_dense_logits"] else "blockwise"
 
 
 def solve(problem: Problem, implementation: str | None) -> Array:
+    """Returns the output."""
     return _run(problem, implementation, Detail.NOTHING)[0]
 
 
 def solve_with_stats(problem: Problem, implementation: str | None) -> tuple[Array, RowStats]:
+    """Returns the output and the public statistics of each row."""
     return _run(problem, implementation, Detail.SUMS)
 
 
 def solve_with_rows(problem: Problem, implementation: str | None) -> tuple[Array, Rows]:
+    """Returns the output and the measurements of each row that the probes need."""
     return _run(problem, implementation, Detail.MOMENTS)
 
 
 def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple:
     name = choose(problem, implementation)
-    if name == "cudnn" and (needs := cudnn.refusals(problem) + ["no statistics"] * bool(detail)):
-        raise ValueError(f"implementation 'cudnn' needs {'; '.join(needs)}")
     if name == "cudnn":
+        unmet = cudnn.unmet_requirements(problem)
+        if detail:
+            unmet.append("no statistics")
+        if unmet:
+            raise ValueError(f"implementation 'cudnn' needs {'; '.join(unmet)}")
         return cudnn.attend(problem.flattened()).reshape(problem.query.shape), None
     tiling = None
     if name != "dense" and 0 not in problem.logits_shape:
@@ -62,7 +72,7 @@ def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple:
 
 @jax.jit(static_argnames=("detail", "tiling", "recomputing"))
 def _in_plain_jax(problem: Problem, detail: Detail, tiling: Tiling | None, recomputing: bool) -> tuple:
-    """Dense without a tiling. The results are sharded as the queries are."""
+    """Runs the blockwise back end, or the dense one if there is no tiling. Results are sharded as the queries are."""
     back_end = dense.attend
     if tiling is not None:
         back_end = functools.partial(blockwise.attend, tiling=tiling, recomputing=recomputing)
@@ -73,12 +83,14 @@ def _in_plain_jax(problem: Problem, detail: Detail, tiling: Tiling | None, recom
         output, measured = jax.tree.map(lambda x: x.reshape(batch_shape + x.shape[1:]), flat)
         return output, _statistics(measured, problem)
 
-    *batch, queries, heads, _ = meshes.explicit_axes(problem.query)
-    result_axes = PartitionSpec(*batch, queries, heads, None), PartitionSpec(*batch, heads, queries)
-    return meshes.with_automatic_axes(run, problem.query, result_axes)(problem)
+    *batch_axes, query_axes, head_axes, _ = meshes.explicit_axes(problem.query)
+    output_spec = PartitionSpec(*batch_axes, query_axes, head_axes, None)
+    rows_spec = PartitionSpec(*batch_axes, head_axes, query_axes)
+    return meshes.with_automatic_axes(run, problem.query, (output_spec, rows_spec))(problem)
 
 
 def _statistics(measured: Measured, problem: Problem) -> RowStats | Rows | None:
+    """Returns nothing, `RowStats` or `Rows`, for the three levels of `Detail`."""
     if measured.sums is None:
         return None
     sinks = problem.sink_logits
@@ -89,4 +101,4 @@ def _statistics(measured: Measured, problem: Problem) -> RowStats | Rows | None:
 
 
 def _limits() -> dict[str, int]:
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    return _CPU_LIMITS if jax.default_backend() == "cpu" else _ACCELERATOR_LIMITS

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike
 
 from attention_jax import masks, scorers
 from attention_jax._core import conventions
@@ -17,11 +17,21 @@ from attention_jax.stats.rows import RowGradients
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Causal, window and length limits stay numbers, and never become a T×S array.
+    """One call of fused attention. Its causal, window and length limits are kept as numbers, not as a T×S mask.
 
-    Query i may see key j if -left <= j - (i + offset) <= right, where None is no limit.
+    Query i may see key j if -left <= j - (i + offset) <= right. The fields that are not listed here are the arguments
+    of `dot_product_attention`.
 
-    `listener` is a dummy input. The blockwise backward pass returns the norm of each row's gradients as its gradient.
+    Attributes:
+        traced_offset: The offset if it is an array, and otherwise None.
+        static_offset: The offset if it is a Python integer, and otherwise 0.
+        left: How far back a query sees, or None for no limit.
+        right: How far ahead it sees, or None for no limit. It is 0 for causal attention.
+        guard: Whether to zero the queries that see nothing and the keys and values that no query sees, so that NaN or
+            inf in them affects no result.
+        precision: The caller's `jax.default_matmul_precision`, which the backward pass restores.
+        listener: A dummy input for the probes. As its gradient, the blockwise backward pass returns the norms of each
+            row's gradients.
     """
 
     query: Array
@@ -61,10 +71,11 @@ class Problem:
         sink_logits: ArrayLike | None = None,
         guard: bool = True,
     ) -> "Problem":
-        """With `guard`, NaN or inf in a position that is hidden altogether must not reach any result."""
+        """Checks the arguments of `dot_product_attention`, and collects them."""
         query, key = conventions.check_query_and_key(query, key, same_size=True)
         value = conventions.check_value(value, key)
-        shape, dtype = conventions.logits_shape(query, key), conventions.wide_type(query, key, value)
+        shape = conventions.logits_shape(query, key)
+        dtype = conventions.wide_type(query, key, value)
         batch_shape = shape[:-3]
         left, right = (None, None) if local_window_size is None else masks.window_sides(local_window_size)
         right = 0 if is_causal else right
@@ -83,7 +94,7 @@ class Problem:
             bias=conventions.check_bias(bias, shape),
             mask=conventions.check_mask(mask, shape),
             scale=float(scale) if isinstance(scale, int | float) else jnp.asarray(scale, dtype),
-            soft_cap=None if soft_cap is None else scorers.usable_cap(soft_cap, dtype),
+            soft_cap=None if soft_cap is None else scorers.cap_or_nan(soft_cap, dtype),
             sink_logits=None if sink_logits is None else jnp.asarray(sink_logits, dtype),
             query_lengths=_check_lengths("query_seq_lengths", query_seq_lengths, batch_shape),
             key_lengths=_check_lengths("key_value_seq_lengths", key_value_seq_lengths, batch_shape),
@@ -96,11 +107,12 @@ class Problem:
         )
 
     def flattened(self) -> "Problem":
-        """The same problem with exactly one batch axis, as the back ends take it."""
+        """Returns the same problem with exactly one batch axis, as the back ends take it."""
         batch_shape = self.logits_shape[:-3]
 
         def flatten(x: Array) -> Array:
-            leading, trailing = x.shape[: len(batch_shape)], x.shape[len(batch_shape) :]
+            leading = x.shape[: len(batch_shape)]
+            trailing = x.shape[len(batch_shape) :]
             if math.prod(leading) == 1:
                 return x.reshape(1, *trailing)
             return jnp.broadcast_to(x, batch_shape + trailing).reshape(math.prod(batch_shape), *trailing)
@@ -120,28 +132,29 @@ class Problem:
     @property
     def distance_limits(self) -> tuple[Array | int, Array | int]:
         """The lowest and the highest j - i at which query i may see key j."""
-        *_, queries, keys = self.logits_shape
+        *_, num_queries, num_keys = self.logits_shape
         offset = self.static_offset if self.traced_offset is None else self.traced_offset
-        lowest = -queries if self.left is None else masks.distance_limit(offset, -self.left, queries, keys)
-        highest = keys if self.right is None else masks.distance_limit(offset, self.right, queries, keys)
+        lowest = -num_queries if self.left is None else masks.distance_limit(offset, -self.left, num_queries, num_keys)
+        highest = num_keys if self.right is None else masks.distance_limit(offset, self.right, num_queries, num_keys)
         return lowest, highest
 
     @property
     def may_hide_positions(self) -> bool:
-        """Whether some query may see nothing, or some key be seen by nothing."""
+        """Whether some query may see nothing, or some key may be seen by no query."""
         if any(x is not None for x in (self.bias, self.mask, self.query_lengths, self.key_lengths, self.traced_offset)):
             return True
         return self.right is not None and (self.static_offset != 0 or self.query.shape[-3] != self.key.shape[-3])
 
-    def within_limits(self, queries: Array, keys: Array) -> Array | None:
-        """A flattened problem's limits for these query and key indices, [B or 1, 1, T or 1, S or 1]."""
-        queries, keys = queries[None, None, :, None], keys[None, None, None, :]
+    def within_limits(self, query_index: Array, key_index: Array) -> Array | None:
+        """Returns a flattened problem's limits at these indices as a mask [#B,1,#T,#S], or None if it has none."""
+        query_index = query_index[None, None, :, None]
+        key_index = key_index[None, None, None, :]
         lowest, highest = self.distance_limits
         return masks.combine(
-            None if self.right is None else keys <= queries + highest,
-            None if self.left is None else keys >= queries + lowest,
-            None if self.query_lengths is None else queries < self.query_lengths[:, None, None, None],
-            None if self.key_lengths is None else keys < self.key_lengths[:, None, None, None],
+            None if self.right is None else key_index <= query_index + highest,
+            None if self.left is None else key_index >= query_index + lowest,
+            None if self.query_lengths is None else query_index < self.query_lengths[:, None, None, None],
+            None if self.key_lengths is None else key_index < self.key_lengths[:, None, None, None],
         )
 
 

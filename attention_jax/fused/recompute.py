@@ -1,9 +1,14 @@
-"""The blockwise back end's backward pass, which computes each block's weights again (Dao et al. 2022).
+"""The backward pass of the blockwise back end, which computes each block's weights again.
 
-With weights p and G at the output O:    dZ = p ⊙ (G Vᵀ - G·O)    dQ = dZ K    dK = dZᵀ Q    dV = pᵀ G
+With weights p, and the gradient G at the output O:
+
+    dZ = p ⊙ (G Vᵀ - G·O)        dQ = dZ K        dK = dZᵀ Q        dV = pᵀ G
 
 At a row's dominant key, G Vᵀ and G·O are nearly equal but rounded differently, so their difference is mostly error.
 The blocks therefore leave that key out. A row of dZ sums to zero, so afterwards the key gets minus the others' sum.
+
+References:
+    Dao et al. 2022, https://arxiv.org/abs/2205.14135
 """
 
 import dataclasses
@@ -14,22 +19,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax._core import meshes
-from attention_jax._core.numerics import DOMINANT_ABOVE, divide_or_zero, lowest_for_empty, minus_top, ratio_to
+from attention_jax._core.numerics import DOMINANT_ABOVE, divide_or_zero, exp_difference, finite_top, minus_top
 from attention_jax._core.products import matmul
 from attention_jax.fused.problem import Problem
-from attention_jax.fused.tiling import Block, Corner, Tiling, add, for_product, put
+from attention_jax.fused.tiling import Block, Corner, Tiling, add_at, cast_for_product, write_at
 from attention_jax.stats.row_sums import GradientSums
 from attention_jax.stats.rows import RowGradients
 
-# Each differentiable field of a `Problem`, with its gradient so far.
+# This maps each differentiable field of a `Problem` to its gradient so far.
 Gradients = dict[str, Array]
-_SCORING = ("query", "key", "bias", "scale", "soft_cap")
+# The logits depend on these fields.
+_SCORING_FIELDS = ("query", "key", "bias", "scale", "soft_cap")
 
 
 class Forward(NamedTuple):
-    """The output [B,T,N,Hv], and each row's top logit and Σ exp(z - top), [B,N,T].
+    """The result of the forward pass: the output [B,T,N,Hv], and each row's top logit and Σ exp(z - top), [B,N,T].
 
-    `top` and `total` are kept apart, since their logsumexp would lose the total beside a large top.
+    `top` and `total` are kept apart, because their logsumexp would round the total away beside a large top.
     """
 
     output: Array
@@ -37,139 +43,159 @@ class Forward(NamedTuple):
     total: Array
 
 
-class _RowSums(NamedTuple):
-    """What adds up along each row, over the blocks."""
+class _RowInputs(NamedTuple):
+    """What the blocks need to know about each row, [B,N,T]. With e = exp(z - shift), the weights are e / total."""
 
-    others: Array  # Σ dZ, over all keys but the dominant one.
+    inverse_total: Array
+    center: Array  # G·O / total
+    shift: Array
+    dominant_above: Array  # A key is dominant if its e exceeds this.
+    unit: Array | None  # The unit of the row's `GradientSums`, or None if the problem has no listener.
+
+
+class _RowTotals(NamedTuple):
+    """What the blocks add up for each row."""
+
+    grad_others: Array  # Σ dZ over all keys but the dominant one.
     dominant: Array  # The dominant key's index plus one, or 0 if the row has none.
-    norms: GradientSums | None
+    norm_sums: GradientSums | None
 
 
 def gradients(
-    tiling: Tiling, problem: Problem, forward: Forward, upstream: Array, visible_keys: Array | None
+    tiling: Tiling, problem: Problem, forward: Forward, grad_output: Array, visible_keys: Array | None
 ) -> Problem:
-    """The gradient of each field of a padded problem. `visible_keys` [B,N,T] is needed if it has a listener."""
+    """Returns the gradient of each field of a padded problem.
+
+    `visible_keys` [B,N,T] counts the keys that each row sees. It is needed only if the problem has a listener.
+    """
     dtype = problem.dtype
-    # Dividing G by the total spares each block a division.
-    inverse = divide_or_zero(jnp.sign(forward.total), forward.total)
-    centers = jnp.sum(upstream * forward.output, axis=-1).swapaxes(1, 2) * inverse
-    units = None if problem.listener is None else GradientSums.unit(upstream, forward.output).swapaxes(1, 2) * inverse
-    by_row = _RowInputs(inverse, centers, lowest_for_empty(forward.top), DOMINANT_ABOVE * forward.total, units)
+    # Dividing G by the total saves each block a division.
+    inverse_total = divide_or_zero(jnp.sign(forward.total), forward.total)
+    centers = jnp.sum(grad_output * forward.output, axis=-1).swapaxes(1, 2) * inverse_total
+    units = None
+    if problem.listener is not None:
+        units = GradientSums.unit(grad_output, forward.output).swapaxes(1, 2) * inverse_total
+    row_inputs = _RowInputs(inverse_total, centers, finite_top(forward.top), DOMINANT_ABOVE * forward.total, units)
 
-    def visit_tile(state: tuple[Gradients, _RowSums], tile: Corner) -> tuple[Gradients, _RowSums]:
-        sums, row_sums = _over_blocks(tiling, problem, tile, upstream, by_row, state[0])
-        return sums, jax.tree.map(lambda x, part: put(x, tiling.split(part), *tile), state[1], row_sums)
+    def visit_tile(state: tuple[Gradients, _RowTotals], tile: Corner) -> tuple[Gradients, _RowTotals]:
+        grads, totals = state
+        grads, tile_totals = _add_tile(tiling, problem, tile, grad_output, row_inputs, grads)
+        return grads, jax.tree.map(lambda x, part: write_at(x, tiling.split_leading(part), *tile), totals, tile_totals)
 
-    names = [name for name in (*_SCORING, "value") if getattr(problem, name) is not None]
+    names = [name for name in (*_SCORING_FIELDS, "value") if getattr(problem, name) is not None]
     zeros = {name: jnp.zeros(jnp.shape(getattr(problem, name)), dtype) for name in names}
-    start = meshes.varying_like((zeros, _no_sums(forward.top.shape, problem)), problem)
-    sums, row_sums = tiling.over_tiles(problem, visit_tile, start)
+    start = meshes.varying_like((zeros, _zero_totals(forward.top.shape, problem)), problem)
+    grads, totals = tiling.over_tiles(problem, visit_tile, start)
 
-    at_dominant = -row_sums.others
+    grad_dominant = -totals.grad_others
     if problem.sink_logits is not None:
-        at_sink = -ratio_to(problem.sink_logits[None, :, None], forward.top) * centers
-        sums["sink_logits"] = jnp.sum(at_sink, axis=(0, 2))
-        at_dominant -= at_sink
-    at_dominant = jnp.where(row_sums.dominant > 0, at_dominant, 0)
-    for name, gradient in _through_dominant_keys(problem, row_sums.dominant - 1, at_dominant).items():
-        sums[name] += gradient
+        grad_sink = -exp_difference(problem.sink_logits[None, :, None], forward.top) * centers
+        grads["sink_logits"] = jnp.sum(grad_sink, axis=(0, 2))
+        grad_dominant -= grad_sink
+    grad_dominant = jnp.where(totals.dominant > 0, grad_dominant, 0)
+    for name, gradient in _through_dominant_keys(problem, totals.dominant - 1, grad_dominant).items():
+        grads[name] += gradient
 
-    fields: dict[str, Any] = {name: x.astype(jnp.result_type(getattr(problem, name))) for name, x in sums.items()}
-    if row_sums.norms is not None and units is not None and visible_keys is not None:
-        weights, logits = row_sums.norms.norms(at_dominant, visible_keys, units)
-        fields["listener"] = RowGradients((weights * forward.total).astype(jnp.float32), logits.astype(jnp.float32))
+    fields: dict[str, Any] = {name: x.astype(jnp.result_type(getattr(problem, name))) for name, x in grads.items()}
+    if totals.norm_sums is not None and units is not None and visible_keys is not None:
+        weight_norms, logit_norms = totals.norm_sums.norms(grad_dominant, visible_keys, units)
+        fields["listener"] = RowGradients(
+            weights=(weight_norms * forward.total).astype(jnp.float32), logits=logit_norms.astype(jnp.float32)
+        )
     return dataclasses.replace(jax.tree.map(lambda _: None, problem), **fields)
 
 
-class _RowInputs(NamedTuple):
-    """What each row brings to its blocks, [B,N,T]. With e = exp(z - shift), the weights are e · inverse."""
-
-    inverse: Array
-    center: Array  # G·O · inverse
-    shift: Array
-    dominant_above: Array  # A bound on e.
-    unit: Array | None
-
-
-def _no_sums(shape: tuple[int, ...], problem: Problem) -> _RowSums:
+def _zero_totals(shape: tuple[int, ...], problem: Problem) -> _RowTotals:
     zeros = jnp.zeros(shape, problem.dtype)
-    norms = None if problem.listener is None else GradientSums(zeros, zeros, zeros)
-    return _RowSums(zeros, jnp.zeros(shape, jnp.int32), norms)
+    norm_sums = None if problem.listener is None else GradientSums(zeros, zeros, zeros)
+    return _RowTotals(zeros, jnp.zeros(shape, jnp.int32), norm_sums)
 
 
-def _over_blocks(
-    tiling: Tiling, problem: Problem, tile: Corner, upstream: Array, by_row: _RowInputs, gradients: Gradients
-) -> tuple[Gradients, _RowSums]:
-    """Adds one tile's share to the gradients, all but that of the dominant keys' logits."""
-    *_, queries, keys = problem.logits_shape
-    dtype, leading = problem.dtype, tiling.leading_shape
-    by_row = jax.tree.map(lambda x: tiling.of_tile(x, tile)[..., None], by_row)
-    upstreams = tiling.rows(upstream, tile, 0, queries) * by_row.inverse
+def _add_tile(
+    tiling: Tiling, problem: Problem, tile: Corner, grad_output: Array, row_inputs: _RowInputs, so_far: Gradients
+) -> tuple[Gradients, _RowTotals]:
+    """Adds one tile's part to the gradients, except for what flows through the dominant keys' logits."""
+    *_, num_queries, num_keys = problem.logits_shape
+    first_example, first_head = tile
+    dtype = problem.dtype
+    row_inputs = jax.tree.map(lambda x: tiling.slice_tile(x, tile)[..., None], row_inputs)
+    tile_grad_output = tiling.slice_positions(grad_output, tile, 0, num_queries) * row_inputs.inverse_total
 
-    def visit_block(state: tuple[Gradients, _RowSums], corner: Corner, block: Block) -> tuple[Gradients, _RowSums]:
-        sums = dict(state[0])
-        upstream, row = tiling.take_rows((upstreams, by_row), corner[0])
-        upstream = for_product(upstream, block.value)
+    def visit_block(state: tuple[Gradients, _RowTotals], corner: Corner, block: Block) -> tuple[Gradients, _RowTotals]:
+        grads = dict(state[0])
+        first_query, first_key = corner
+        block_grad_output, row = tiling.take_rows((tile_grad_output, row_inputs), first_query)
+        block_grad_output = cast_for_product(block_grad_output, block.value)
         exponentials = jnp.exp(minus_top(block.logits, row.shift))
         is_dominant = exponentials > row.dominant_above
-        at_weights = matmul(upstream, block.value.mT, dtype) - row.center
-        at_logits = jnp.where(is_dominant, 0, exponentials * at_weights)
-        numbers = corner[1] + 1 + jax.lax.broadcasted_iota(jnp.int32, at_logits.shape, at_logits.ndim - 1)
-        new = _RowSums(
-            others=jnp.sum(at_logits, axis=-1),
-            dominant=jnp.sum(jnp.where(is_dominant, numbers, 0), axis=-1, dtype=jnp.int32),
-            norms=None if row.unit is None else GradientSums.of(at_weights, at_logits, block.logits, row.unit),
+        grad_weights = matmul(block_grad_output, block.value.mT, dtype) - row.center
+        grad_logits = jnp.where(is_dominant, 0, exponentials * grad_weights)
+
+        index_plus_one = first_key + 1 + jax.lax.broadcasted_iota(jnp.int32, grad_logits.shape, grad_logits.ndim - 1)
+        block_totals = _RowTotals(
+            grad_others=jnp.sum(grad_logits, axis=-1),
+            dominant=jnp.sum(jnp.where(is_dominant, index_plus_one, 0), axis=-1, dtype=jnp.int32),
+            norm_sums=None if row.unit is None else GradientSums.of(grad_weights, grad_logits, block.logits, row.unit),
         )
-        row_sums = jax.tree.map(lambda x, part: add(x, part, *tiling.origin, corner[0]), state[1], new)
-        if "bias" in sums:
-            starts, sizes = tiling.window(sums["bias"].shape, tile, corner)
-            shared = tuple(axis for axis in range(4) if sizes[axis] == 1)
-            sums["bias"] = add(sums["bias"], jnp.sum(tiling.split(at_logits), shared, keepdims=True), *starts)
+        totals = jax.tree.map(lambda x, part: add_at(x, part, *tiling.origin, first_query), state[1], block_totals)
+
+        if "bias" in grads:
+            starts, sizes = tiling.locate_block(grads["bias"].shape, tile, corner)
+            shared_axes = tuple(axis for axis in range(4) if sizes[axis] == 1)
+            grad_bias = jnp.sum(tiling.split_leading(grad_logits), shared_axes, keepdims=True)
+            grads["bias"] = add_at(grads["bias"], grad_bias, *starts)
         if problem.soft_cap is not None:
             relative = block.scores / problem.soft_cap
             slope = 1 - jnp.tanh(relative) ** 2
-            sums["soft_cap"] += jnp.sum(at_logits * (jnp.tanh(relative) - relative * slope))
-            at_logits *= slope
-        at_logits = for_product(at_logits, block.key)
-        # dK and dV are gathered transposed: XLA's fast CPU kernels do not take a transposed left operand, and
-        # the barrier keeps it from folding these small transposes back in.
-        query_t, upstream_t = jax.lax.optimization_barrier((block.query.mT, upstream.mT))
-        at_value = matmul(upstream_t, for_product(exponentials, block.value), dtype)
-        sums["query"] = add(sums["query"], matmul(at_logits, block.key, dtype), *tiling.origin, corner[0])
-        sums["key"] = add(sums["key"], matmul(query_t, at_logits, dtype), *tiling.origin, 0, corner[1])
-        sums["value"] = add(sums["value"], at_value, *tiling.origin, 0, corner[1])
-        return sums, row_sums
+            grads["soft_cap"] += jnp.sum(grad_logits * (jnp.tanh(relative) - relative * slope))
+            grad_logits *= slope
 
-    head_size, value_size = problem.query.shape[-1], problem.value.shape[-1]
-    shapes = {"query": (queries, head_size), "key": (head_size, keys), "value": (value_size, keys)}
-    zeros = {name: jnp.zeros((*leading, *shape), dtype) for name, shape in shapes.items()}
-    start = meshes.varying_like((gradients | zeros, _no_sums((*leading, queries), problem)), problem)
-    sums, row_sums = tiling.over_blocks(problem, tile, visit_block, start)
-    query = tiling.rows(problem.query, tile, 0, queries)
-    sums["scale"] += jnp.sum(sums["query"] * jnp.where(jnp.isfinite(query), query, 0))
+        grad_scores = cast_for_product(grad_logits, block.key)
+        # dK and dV are accumulated transposed, because XLA's fast CPU kernels do not take a transposed left operand.
+        # The barrier keeps XLA from folding these small transposes back into the products.
+        query_t, grad_output_t = jax.lax.optimization_barrier((block.query.mT, block_grad_output.mT))
+        grad_value = matmul(grad_output_t, cast_for_product(exponentials, block.value), dtype)
+        grads["query"] = add_at(grads["query"], matmul(grad_scores, block.key, dtype), *tiling.origin, first_query)
+        grads["key"] = add_at(grads["key"], matmul(query_t, grad_scores, dtype), *tiling.origin, 0, first_key)
+        grads["value"] = add_at(grads["value"], grad_value, *tiling.origin, 0, first_key)
+        return grads, totals
+
+    # While the blocks are visited, dQ, dK and dV are the tile's own, and dQ and dK still lack the factor `scale`.
+    head_size = problem.query.shape[-1]
+    value_size = problem.value.shape[-1]
+    shapes = {"query": (num_queries, head_size), "key": (head_size, num_keys), "value": (value_size, num_keys)}
+    zeros = {name: jnp.zeros((*tiling.leading_shape, *shape), dtype) for name, shape in shapes.items()}
+    start = meshes.varying_like((so_far | zeros, _zero_totals((*tiling.leading_shape, num_queries), problem)), problem)
+    grads, totals = tiling.over_blocks(problem, tile, visit_block, start)
+
+    query = tiling.slice_positions(problem.query, tile, 0, num_queries)
+    grads["scale"] += jnp.sum(grads["query"] * jnp.where(jnp.isfinite(query), query, 0))
     finished = {
-        "query": tiling.split(sums["query"] * problem.scale).swapaxes(1, 2),
-        "key": jnp.moveaxis(tiling.split(sums["key"] * problem.scale), 3, 1),
-        "value": jnp.moveaxis(tiling.split(sums["value"]), 3, 1),
+        "query": tiling.split_leading(grads["query"] * problem.scale).swapaxes(1, 2),
+        "key": jnp.moveaxis(tiling.split_leading(grads["key"] * problem.scale), 3, 1),
+        "value": jnp.moveaxis(tiling.split_leading(grads["value"]), 3, 1),
     }
-    return sums | {name: put(gradients[name], part, tile[0], 0, tile[1]) for name, part in finished.items()}, row_sums
+    written = {name: write_at(so_far[name], part, first_example, 0, first_head) for name, part in finished.items()}
+    return grads | written, totals
 
 
-def _through_dominant_keys(problem: Problem, index: Array, at_logit: Array) -> Gradients:
-    """Carries the gradient at one logit of each row back. `index` [B,N,T] is its key, or -1 for none."""
+def _through_dominant_keys(problem: Problem, index: Array, grad_dominant: Array) -> Gradients:
+    """Carries the gradient at each row's dominant logit back. `index` [B,N,T] is that logit's key, or -1 for none."""
     has_key = (index >= 0).swapaxes(1, 2)[..., None]
     index = jnp.maximum(index, 0)
 
-    def logits(fields: Gradients) -> Array:
+    def dominant_logits(fields: dict[str, Array]) -> Array:
         key = jnp.take_along_axis(fields["key"], index.swapaxes(1, 2)[..., None], axis=1, mode="promise_in_bounds")
-        # A hidden query or key may hold NaN.
+        # Rows without a dominant key are zeroed, because a hidden query or key may hold NaN.
         products = jnp.where(has_key, fields["query"], 0) * jnp.where(has_key, key, 0)
-        result = fields["scale"] * jnp.sum(products, axis=-1).swapaxes(1, 2)
+        logits = fields["scale"] * jnp.sum(products, axis=-1).swapaxes(1, 2)
         if "soft_cap" in fields:
-            result = fields["soft_cap"] * jnp.tanh(result / fields["soft_cap"])
+            logits = fields["soft_cap"] * jnp.tanh(logits / fields["soft_cap"])
         if "bias" in fields:
-            result += jnp.take_along_axis(fields["bias"], index[..., None], axis=-1, mode="clip")[..., 0]
-        return result
+            logits += jnp.take_along_axis(fields["bias"], index[..., None], axis=-1, mode="clip")[..., 0]
+        return logits
 
-    given = {name: jnp.asarray(x, problem.dtype) for name in _SCORING if (x := getattr(problem, name)) is not None}
-    return jax.vjp(logits, given)[1](at_logit)[0]
+    names = [name for name in _SCORING_FIELDS if getattr(problem, name) is not None]
+    given = {name: jnp.asarray(getattr(problem, name), problem.dtype) for name in names}
+    _, pull_back = jax.vjp(dominant_logits, given)
+    return pull_back(grad_dominant)[0]

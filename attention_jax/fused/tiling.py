@@ -1,4 +1,4 @@
-"""Cutting attention into blocks, and visiting only those that the limits leave visible.
+"""Cuts attention into blocks, and visits only those that the causal, window and length limits leave visible.
 
 A *tile* is a few examples and heads that are computed together. A *block* is a range of queries by a range of keys.
 """
@@ -21,26 +21,32 @@ from attention_jax._core.products import matmul
 from attention_jax.fused.problem import Problem
 
 Carry = TypeVar("Carry")
-# The first example and head of a tile, or the first query and key of a block.
+# A corner is the first example and head of a tile, or the first query and key of a block.
 Corner = tuple[Any, Any]
 _SMALLEST_SHARDED_SIDE = 128
 
 
 class Block(NamedTuple):
-    """Arrays are [*Tiling.leading_shape, positions, size], and `logits` has -inf at hidden keys."""
+    """The inputs and logits of one block. Each array starts with the axes `Tiling.leading_shape`, and has two more."""
 
     query: Array
     key: Array
     value: Array
-    scores: Array  # Before the soft-cap and the bias.
-    logits: Array
+    scores: Array  # scale · q·k, before the soft-cap and the bias.
+    logits: Array  # With -inf at hidden keys.
 
 
 class Tiling(NamedTuple):
-    """The sizes of one block of logits, and the true number of keys, before padding.
+    """How a flattened problem is cut into tiles and blocks.
 
-    If the arrays may be sharded there is one tile, and its examples and heads stay two axes. Slicing or merging a
-    sharded axis would make the compiler gather it.
+    Attributes:
+        examples: The number of examples in a tile.
+        heads: The number of heads in a tile.
+        queries: The number of queries in a block.
+        keys: The number of keys in a block.
+        real_keys: The problem's number of keys before padding.
+        is_sharded: Whether the arrays may be sharded. If so there is one tile, and its examples and heads stay two
+            axes, because slicing or merging a sharded axis would make the compiler gather it.
     """
 
     examples: int
@@ -52,211 +58,260 @@ class Tiling(NamedTuple):
 
     @classmethod
     def choose(cls, problem: Problem, *, side: int, elements: int) -> "Tiling":
-        """Blocks of at most `side`, in tiles of about `elements` logits on each device."""
-        *batch_shape, heads, queries, keys = problem.logits_shape
-        batch, is_sharded = math.prod(batch_shape), meshes.may_be_sharded(problem.query)
-        if problem.left is not None and problem.right is not None:
+        """Chooses blocks of at most `side`² logits, in tiles that hold about `elements` logits on each device."""
+        *batch_shape, num_heads, num_queries, num_keys = problem.logits_shape
+        batch = math.prod(batch_shape)
+        is_sharded = meshes.may_be_sharded(problem.query)
+        if problem.left is not None and problem.right is not None and problem.left + problem.right <= side // 2:
             # A narrow window would fill little of a large block.
-            side //= 2 if problem.left + problem.right <= side // 2 else 1
+            side //= 2
         if is_sharded:
             while side > _SMALLEST_SHARDED_SIDE and meshes.heads_per_device(problem.query) * side**2 > elements:
                 side //= 2
-        query_side = _even_side(queries, side)
-        key_side = _even_side(keys, side * max(1, side // query_side // 2))
+        query_side = _block_length(num_queries, side)
+        # A block with few queries takes more keys.
+        key_side = _block_length(num_keys, side * max(1, side // query_side // 2))
         if is_sharded:
-            return cls(batch, heads, query_side, key_side, keys, is_sharded)
-        room = max(1, elements // (query_side * key_side))
-        tile_heads = _largest_divisor(heads, room)
-        return cls(_largest_divisor(batch, room // tile_heads), tile_heads, query_side, key_side, keys, is_sharded)
+            return cls(batch, num_heads, query_side, key_side, num_keys, is_sharded)
+        blocks_at_once = max(1, elements // (query_side * key_side))
+        tile_heads = _largest_divisor(num_heads, blocks_at_once)
+        tile_examples = _largest_divisor(batch, blocks_at_once // tile_heads)
+        return cls(tile_examples, tile_heads, query_side, key_side, num_keys, is_sharded)
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
-        """Merged where possible, since XLA's CPU kernels can be twenty times slower with a leading axis of size 1."""
+        """The example and head axes of a tile's arrays.
+
+        They are merged unless they may be sharded, because XLA's CPU kernels can be twenty times slower with a leading
+        axis of size 1.
+        """
         return (self.examples, self.heads) if self.is_sharded else (self.examples * self.heads,)
 
     @property
     def origin(self) -> tuple[int, ...]:
-        """The start of the leading axes."""
+        """A start index of 0 for each leading axis."""
         return (0,) * len(self.leading_shape)
 
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        """The shape of one block of logits, before its leading axes are merged."""
+        return (self.examples, self.heads, self.queries, self.keys)
+
     def pad(self, problem: Problem) -> Problem:
-        """Whole blocks, since a slice past the end would be moved back and count some keys twice."""
-        _, heads, queries, keys = problem.logits_shape
-        more_queries, more_keys = -queries % self.queries, -keys % self.keys
+        """Pads the queries and keys to whole blocks, and repeats the key heads to N.
 
-        def longer(x: Array, more: int) -> Array:
-            return jnp.pad(repeat_heads(x, heads), ((0, 0), (0, more), (0, 0), (0, 0)))
+        Without padding, a slice past the end would be moved back, and would count some keys twice.
+        """
+        _, num_heads, num_queries, num_keys = problem.logits_shape
+        extra_queries = -num_queries % self.queries
+        extra_keys = -num_keys % self.keys
 
-        def wider(x: Array | None) -> Array | None:
+        def pad_positions(x: Array, extra: int) -> Array:
+            return jnp.pad(repeat_heads(x, num_heads), ((0, 0), (0, extra), (0, 0), (0, 0)))
+
+        def pad_mask_or_bias(x: Array | None) -> Array | None:
             if x is None:
                 return None
-            return jnp.pad(x, ((0, 0), (0, 0), (0, more_queries * (x.shape[2] > 1)), (0, more_keys * (x.shape[3] > 1))))
+            query_padding = extra_queries if x.shape[2] > 1 else 0
+            key_padding = extra_keys if x.shape[3] > 1 else 0
+            return jnp.pad(x, ((0, 0), (0, 0), (0, query_padding), (0, key_padding)))
 
         guard = problem.guard and problem.may_hide_positions
         query_lengths = problem.query_lengths
-        if guard and more_queries:
-            # A padded query must not count as seeing a key that no real one sees.
-            real = jnp.full(len(problem.query), queries, jnp.int32)
-            query_lengths = real if query_lengths is None else jnp.minimum(query_lengths, real)
+        if guard and extra_queries:
+            # A padded query must not count as seeing a key that no real query sees.
+            real_lengths = jnp.full(len(problem.query), num_queries, jnp.int32)
+            query_lengths = real_lengths if query_lengths is None else jnp.minimum(query_lengths, real_lengths)
         return dataclasses.replace(
             problem,
-            query=longer(problem.query, more_queries),
-            key=longer(problem.key, more_keys),
-            value=longer(problem.value, more_keys),
-            bias=wider(problem.bias),
-            mask=wider(problem.mask),
+            query=pad_positions(problem.query, extra_queries),
+            key=pad_positions(problem.key, extra_keys),
+            value=pad_positions(problem.value, extra_keys),
+            bias=pad_mask_or_bias(problem.bias),
+            mask=pad_mask_or_bias(problem.mask),
             query_lengths=query_lengths,
             guard=guard,
-            listener=jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, more_queries))), problem.listener),
+            listener=jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, extra_queries))), problem.listener),
         )
 
     def over_tiles(self, problem: Problem, visit: Callable[[Carry, Corner], Carry], carry: Carry) -> Carry:
-        batch, heads, _, _ = problem.logits_shape
-        return _loop(visit, carry, np.mgrid[0 : batch : self.examples, 0 : heads : self.heads].reshape(2, -1))
+        """Runs `carry = visit(carry, tile)` for each tile."""
+        batch, num_heads, _, _ = problem.logits_shape
+        return _loop(visit, carry, np.mgrid[0 : batch : self.examples, 0 : num_heads : self.heads].reshape(2, -1))
 
     def over_blocks(
         self, problem: Problem, tile: Corner, visit: Callable[[Carry, Corner, Block], Carry], carry: Carry
     ) -> Carry:
-        """Hidden blocks are skipped, and wholly visible ones are not masked."""
-        _, _, queries, keys = problem.logits_shape
-        corners = np.mgrid[0 : queries : self.queries, 0 : keys : self.keys].reshape(2, -1)
+        """Runs `carry = visit(carry, corner, block)` for the blocks of a tile.
+
+        Blocks that the limits hide are skipped, and the limits are not applied to blocks that lie wholly within them.
+        """
+        _, _, num_queries, num_keys = problem.logits_shape
+        corners = np.mgrid[0 : num_queries : self.queries, 0 : num_keys : self.keys].reshape(2, -1)
         query_lengths, key_lengths = (
             None if lengths is None else jax.lax.dynamic_slice_in_dim(lengths, tile[0], self.examples)
             for lengths in (problem.query_lengths, problem.key_lengths)
         )
-        local = dataclasses.replace(problem, query_lengths=query_lengths, key_lengths=key_lengths)
+        with_tile_lengths = dataclasses.replace(problem, query_lengths=query_lengths, key_lengths=key_lengths)
 
-        def visit_block(limited: bool, carry: Carry, corner: Corner) -> Carry:
-            return visit(carry, corner, self._block(local, tile, corner, limited))
+        def visit_block(carry: Carry, corner: Corner, *, apply_limits: bool) -> Carry:
+            return visit(carry, corner, self._block(with_tile_lengths, tile, corner, apply_limits))
+
+        visit_partly_visible = functools.partial(visit_block, apply_limits=True)
+        visit_wholly_visible = functools.partial(visit_block, apply_limits=False)
 
         def visit_if_visible(carry: Carry, corner: Corner) -> Carry:
-            some, whole = self._visibility(local, corner, with_lengths=True)
-            branches: tuple[Callable[..., Carry], ...] = (
-                lambda carry, _: carry,
-                *(functools.partial(visit_block, limited) for limited in (True, False)),
-            )
-            return jax.lax.switch(jnp.asarray(some, jnp.int32) * (1 + whole), branches, carry, corner)
+            any_visible, all_visible = self._visibility(with_tile_lengths, corner, with_lengths=True)
+            branches = (lambda carry, _: carry, visit_partly_visible, visit_wholly_visible)
+            return jax.lax.switch(jnp.asarray(any_visible, jnp.int32) * (1 + all_visible), branches, carry, corner)
 
+        # What depends on a traced offset or on lengths is decided at run time, and the rest while tracing.
         if problem.traced_offset is not None:
             return _loop(visit_if_visible, carry, corners)
-        some, whole = self._visibility(problem, (corners[0], corners[1]), with_lengths=False)
+        any_visible, all_visible = self._visibility(problem, (corners[0], corners[1]), with_lengths=False)
         if query_lengths is not None or key_lengths is not None:
-            return _loop(visit_if_visible, carry, corners[:, some])
-        carry = _loop(functools.partial(visit_block, True), carry, corners[:, some & ~whole])
-        return _loop(functools.partial(visit_block, False), carry, corners[:, whole])
+            return _loop(visit_if_visible, carry, corners[:, any_visible])
+        carry = _loop(visit_partly_visible, carry, corners[:, any_visible & ~all_visible])
+        return _loop(visit_wholly_visible, carry, corners[:, all_visible])
 
-    def rows(self, x: Array, tile: Corner, start: Any, length: int) -> Array:
-        """Part of an array [B,L,N,H], as [*leading shape, length, H]."""
+    def slice_positions(self, x: Array, tile: Corner, start: Any, length: int) -> Array:
+        """Returns some positions of a tile's part of an array [B,L,N,H], as [*leading_shape, length, H]."""
+        first_example, first_head = tile
         sizes = (self.examples, length, self.heads, x.shape[3])
-        return self.merge(jax.lax.dynamic_slice(x, indices(tile[0], start, tile[1], 0), sizes).swapaxes(1, 2))
+        part = jax.lax.dynamic_slice(x, _as_indices(first_example, start, first_head, 0), sizes)
+        return self.merge_leading(part.swapaxes(1, 2))
 
-    def of_tile(self, x: Array, tile: Corner) -> Array:
-        """A tile's part of an array [B,N,T], as [*leading shape, T]."""
-        return self.merge(jax.lax.dynamic_slice(x, indices(*tile, 0), (self.examples, self.heads, x.shape[2])))
+    def slice_tile(self, x: Array, tile: Corner) -> Array:
+        """Returns a tile's part of an array [B,N,T], as [*leading_shape, T]."""
+        sizes = (self.examples, self.heads, x.shape[2])
+        return self.merge_leading(jax.lax.dynamic_slice(x, _as_indices(*tile, 0), sizes))
 
     def take_rows(self, tree: Any, start: Any) -> Any:
-        """One block's queries, from arrays [*leading shape, T, ...]."""
+        """Returns one block's rows of each array [*leading_shape, T, ...] in the tree."""
         return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, self.queries, len(self.origin)), tree)
 
     def put_rows(self, tree: Any, part: Any, start: Any) -> Any:
-        return jax.tree.map(lambda x, rows: put(x, rows, *self.origin, start), tree, part)
+        """Writes one block's rows back to where `take_rows` reads them."""
+        return jax.tree.map(lambda x, rows: write_at(x, rows, *self.origin, start), tree, part)
 
-    def merge(self, x: Array) -> Array:
-        """[examples or 1, heads or 1, ...] -> [*leading shape, ...], where a shared array keeps axes of size 1."""
+    def merge_leading(self, x: Array) -> Array:
+        """Reshapes [#examples, #heads, ...] to [*leading_shape, ...]. An array that all of them share keeps size 1."""
         if self.is_sharded:
             return x
         if x.shape[:2] == (1, 1):
             return x[0]
-        return jnp.broadcast_to(x, self[:2] + x.shape[2:]).reshape(-1, *x.shape[2:])
+        return jnp.broadcast_to(x, (self.examples, self.heads, *x.shape[2:])).reshape(-1, *x.shape[2:])
 
-    def split(self, x: Array) -> Array:
-        """[*leading shape, ...] -> [examples, heads, ...]."""
-        return x.reshape(self[:2] + x.shape[len(self.origin) :])
+    def split_leading(self, x: Array) -> Array:
+        """Reshapes [*leading_shape, ...] to [examples, heads, ...]."""
+        return x.reshape((self.examples, self.heads, *x.shape[len(self.origin) :]))
 
-    def window(self, shape: tuple[int, ...], tile: Corner, corner: Corner) -> tuple[list[Array], list[int]]:
-        """Where a block lies in a mask or bias, whose axes may have size 1: its starts and its sizes."""
-        starts = indices(*(start * (size > 1) for start, size in zip((*tile, *corner), shape, strict=True)))
-        return starts, [min(wanted, size) for wanted, size in zip(self[:4], shape, strict=True)]
+    def locate_block(self, shape: tuple[int, ...], tile: Corner, corner: Corner) -> tuple[list[Array], list[int]]:
+        """Returns the starts and the sizes of a block in a mask or bias of this shape, whose axes may have size 1."""
+        starts = _as_indices(*(start * (size > 1) for start, size in zip((*tile, *corner), shape, strict=True)))
+        return starts, [min(wanted, size) for wanted, size in zip(self.block_shape, shape, strict=True)]
 
     def _visibility(self, problem: Problem, corner: Corner, *, with_lengths: bool) -> tuple[Any, Any]:
-        """Whether the limits show some of a block, and all of it. NumPy in, NumPy out."""
-        query, key = corner
-        nearest = key - (query + self.queries - 1)
-        farthest = key + self.keys - 1 - query
+        """Returns whether any of a block lies within the limits, and whether all of it does.
+
+        For NumPy corners and static limits the results are NumPy arrays, which are known while tracing.
+        """
+        first_query, first_key = corner
+        # These are the least and the greatest j - i in the block.
+        least = first_key - (first_query + self.queries - 1)
+        greatest = first_key + self.keys - 1 - first_query
         lowest, highest = problem.distance_limits
-        some = (key < self.real_keys) & (nearest <= highest) & (farthest >= lowest)
-        whole = (key + self.keys <= self.real_keys) & (farthest <= highest) & (nearest >= lowest)
+        any_visible = (first_key < self.real_keys) & (least <= highest) & (greatest >= lowest)
+        all_visible = (first_key + self.keys <= self.real_keys) & (greatest <= highest) & (least >= lowest)
         for lengths, start, size in (
-            (problem.query_lengths, query, self.queries),
-            (problem.key_lengths, key, self.keys),
+            (problem.query_lengths, first_query, self.queries),
+            (problem.key_lengths, first_key, self.keys),
         ):
             if with_lengths and lengths is not None:
-                some, whole = some & (start < jnp.max(lengths)), whole & (start + size <= jnp.min(lengths))
-        return some, whole
+                any_visible = any_visible & (start < jnp.max(lengths))
+                all_visible = all_visible & (start + size <= jnp.min(lengths))
+        return any_visible, all_visible
 
-    def _block(self, problem: Problem, tile: Corner, corner: Corner, limited: bool) -> Block:
-        query = self.rows(problem.query, tile, corner[0], self.queries)
-        key, value = (self.rows(x, tile, corner[1], self.keys) for x in (problem.key, problem.value))
+    def _block(self, problem: Problem, tile: Corner, corner: Corner, apply_limits: bool) -> Block:
+        """Slices out one block's inputs and computes its logits."""
+        first_query, first_key = corner
+        query = self.slice_positions(problem.query, tile, first_query, self.queries)
+        key = self.slice_positions(problem.key, tile, first_key, self.keys)
+        value = self.slice_positions(problem.value, tile, first_key, self.keys)
         bias, mask = (
-            None if x is None else jax.lax.dynamic_slice(x, *self.window(x.shape, tile, corner))
+            None if x is None else jax.lax.dynamic_slice(x, *self.locate_block(x.shape, tile, corner))
             for x in (problem.bias, problem.mask)
         )
-        if limited:
-            keys = corner[1] + jnp.arange(self.keys, dtype=jnp.int32)
-            real = None if self.real_keys == problem.key.shape[1] else (keys < self.real_keys)[None, None, None]
-            limits = problem.within_limits(corner[0] + jnp.arange(self.queries, dtype=jnp.int32), keys)
-            mask = masks.combine(mask, real, limits)
-        bias, mask = jax.tree.map(self.merge, composition.resolve_visibility(self[:4], bias, mask))
+        if apply_limits:
+            key_index = first_key + jnp.arange(self.keys, dtype=jnp.int32)
+            has_padding = self.real_keys != problem.key.shape[1]
+            is_real = (key_index < self.real_keys)[None, None, None] if has_padding else None
+            query_index = first_query + jnp.arange(self.queries, dtype=jnp.int32)
+            mask = masks.combine(mask, is_real, problem.within_limits(query_index, key_index))
+        bias, mask = jax.tree.map(self.merge_leading, composition.resolve_visibility(self.block_shape, bias, mask))
         if problem.guard and mask is not None:
-            sees, seen = jnp.any(mask, axis=-1)[..., None], jnp.any(mask, axis=-2)[..., None]
-            query, key, value = jnp.where(sees, query, 0), jnp.where(seen, key, 0), jnp.where(seen, value, 0)
+            query_sees = jnp.any(mask, axis=-1)[..., None]
+            key_is_seen = jnp.any(mask, axis=-2)[..., None]
+            query = jnp.where(query_sees, query, 0)
+            key = jnp.where(key_is_seen, key, 0)
+            value = jnp.where(key_is_seen, value, 0)
         if query.dtype == key.dtype == problem.dtype:
             scores = matmul(query * problem.scale, key.mT, problem.dtype)
-        else:  # Scaling a half-precision query would round it.
+        else:
+            # Scaling a half-precision query would round it, so the product is scaled instead.
             scores = matmul(query, key.mT, problem.dtype) * problem.scale
         logits = scores if problem.soft_cap is None else problem.soft_cap * jnp.tanh(scores / problem.soft_cap)
         logits = logits if bias is None else logits + bias.astype(logits.dtype)
         return Block(query, key, value, scores, logits if mask is None else jnp.where(mask, logits, -jnp.inf))
 
 
-def for_product(x: Array, partner: Array) -> Array:
-    """Accelerators multiply bfloat16 much faster, and unlike float16 it has the range for small weights."""
-    return x.astype(jnp.bfloat16) if partner.dtype == jnp.bfloat16 else x
+def cast_for_product(x: Array, other_operand: Array) -> Array:
+    """Casts `x` to bfloat16 if the other operand has that type.
+
+    Accelerators multiply bfloat16 much faster. There is no cast to float16, which lacks the range for small weights.
+    """
+    return x.astype(jnp.bfloat16) if other_operand.dtype == jnp.bfloat16 else x
 
 
-def put(x: Array, part: Array, *starts: Any) -> Array:
-    """`x` with `part` written at these starts, and at 0 on the later axes."""
-    return jax.lax.dynamic_update_slice(x, part, indices(*starts, *[0] * (x.ndim - len(starts))))
+def write_at(x: Array, part: Array, *starts: Any) -> Array:
+    """Returns `x` with `part` written at these starts, and at 0 on the later axes."""
+    return jax.lax.dynamic_update_slice(x, part, _as_indices(*starts, *[0] * (x.ndim - len(starts))))
 
 
-def add(x: Array, part: Array, *starts: Any) -> Array:
-    """Like `put`, but adds to what is there."""
-    corner = indices(*starts, *[0] * (x.ndim - len(starts)))
-    return jax.lax.dynamic_update_slice(x, jax.lax.dynamic_slice(x, corner, part.shape) + part, corner)
+def add_at(x: Array, part: Array, *starts: Any) -> Array:
+    """Returns `x` with `part` added at these starts, and at 0 on the later axes."""
+    indices = _as_indices(*starts, *[0] * (x.ndim - len(starts)))
+    return jax.lax.dynamic_update_slice(x, jax.lax.dynamic_slice(x, indices, part.shape) + part, indices)
 
 
-def indices(*starts: Any) -> list[Array]:
+def _as_indices(*starts: Any) -> list[Array]:
     return [jnp.asarray(start, jnp.int32) for start in starts]
 
 
 def _loop(visit: Callable[[Carry, Corner], Carry], carry: Carry, corners: np.ndarray) -> Carry:
+    """Runs `carry = visit(carry, corner)` for each column of `corners` [2, count]."""
     if corners.shape[1] <= 1:
         return visit(carry, tuple(corners[:, 0].tolist())) if corners.size else carry
 
-    # Each corner arrives in the carry. Read from the table, its slice is fused into the masked exponential, which
-    # XLA then fails to vectorize on a CPU.
-    def step(state: tuple[Carry, Corner], following: Corner) -> tuple[tuple[Carry, Corner], None]:
-        return (visit(*state), following), None
+    # Each step gets its corner from the step before. If it read the corner from the table itself, XLA would fuse that
+    # slice into the masked exponential, and then fail to vectorize it on a CPU.
+    def step(state: tuple[Carry, Corner], next_corner: Corner) -> tuple[tuple[Carry, Corner], None]:
+        return (visit(*state), next_corner), None
 
     corners = corners.astype(np.int32)
-    return jax.lax.scan(step, (carry, tuple(corners[:, 0])), tuple(np.roll(corners, -1, axis=1)))[0][0]
+    (carry, _), _ = jax.lax.scan(step, (carry, tuple(corners[:, 0])), tuple(np.roll(corners, -1, axis=1)))
+    return carry
 
 
-def _even_side(length: int, most: int) -> int:
-    """Equal blocks need the least padding."""
+def _block_length(length: int, most: int) -> int:
+    """Returns the size of the fewest equal blocks of at most `most` that cover `length`, which need little padding.
+
+    If there are several, the size is rounded up to a multiple of 16.
+    """
     count = -(-length // most)
     return length if count == 1 else min(most, -(-length // (16 * count)) * 16)
 
 
 def _largest_divisor(n: int, most: int) -> int:
+    """Returns the largest divisor of n that is at most `most`, or 1."""
     return max(divisor for divisor in range(1, min(n, max(most, 1)) + 1) if n % divisor == 0)

@@ -1,7 +1,9 @@
-"""Normalize: (logits [..., S], mask) -> weights [..., S], at least float32.
+"""Normalizers, the second step of attention: (logits [..., S], mask) -> weights [..., S].
 
-A masked key, or one whose logit is -inf, gets weight zero and no gradient. A row with no visible key is all zeros.
-Bind a normalizer's parameters with `functools.partial`.
+A mask is boolean, with True = attend. It has the logits' rank (size-1 axes allowed), or is [1,T,S]. A masked key, or
+one whose logit is -inf, gets weight zero and no gradient. A row with no visible key is all zeros.
+
+Weights are float32 or wider. Bind a normalizer's parameters with `functools.partial`.
 """
 
 from attention_jax.normalizers.ablations import hardmax, identity, straight_through, uniform

@@ -1,6 +1,7 @@
 """Statistics of attention, by row and by head. Entropy is in nats, and an empty row's statistics are 0.
 
-Every statistic takes one path. `rows` measures each row, `tally` adds the rows up by head, and summarizes the sums.
+Every statistic by head is computed in three steps. `rows` measures each row, `tally.of` adds the rows up by head, and
+`tally.summarize` turns those sums into the statistics.
 """
 
 from attention_jax.stats.row_sums import RowStats

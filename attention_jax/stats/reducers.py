@@ -1,7 +1,7 @@
 """Ways to reduce one number per row to a statistic per head, through sums alone.
 
-Only sums can leave a backward pass through `scan` and `vmap`, and add up across devices. Quantiles and maxima are not
-sums, so they are read from counts in fixed bins.
+The probes return their measurements as gradients, which `scan`, `vmap` and a device mesh can only add up. Quantiles
+and maxima are not sums, so they are read from counts in fixed bins.
 """
 
 from collections.abc import Callable
@@ -17,17 +17,25 @@ from attention_jax._core.numerics import divide_or_zero
 from attention_jax.stats.spread import TOP_SHARE
 
 QUANTILE_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
-# Norms from 1e-30 to 1e6, in bins 15% wide. The first and last bins take all that lies beyond.
-_LOWEST_DECADE, _HIGHEST_DECADE, _BINS_PER_DECADE = -30, 6, 16
+# Norms from 1e-30 to 1e6 are counted in bins 15% wide. The first and last bins take all that lies beyond.
+_LOWEST_DECADE = -30
+_HIGHEST_DECADE = 6
+_BINS_PER_DECADE = 16
 _BINS = (_HIGHEST_DECADE - _LOWEST_DECADE) * _BINS_PER_DECADE
 _BINS_PER_GROUP = 24
-_LOGIT_BINS, _LOGIT_BINS_PER_NAT = 512, 16
+# A largest logit z is counted in bins that are equally wide in arcsinh(z), with z = 0 in the middle.
+_LOGIT_BINS = 512
+_LOGIT_BINS_PER_UNIT = 16
 
 
 class Reducer(NamedTuple):
-    """`gather(values, weights)` takes two arrays [*B,N,T] to sums [N, width], and `finish` takes those to [N, ...].
+    """A statistic in two halves, between which sums from different calls may be added.
 
-    A row that is left out has a weight of 0, and any value.
+    Attributes:
+        width: How many sums it keeps for each head.
+        gather: Takes each row's value and weight, both [*B,N,T], to sums [N, width]. A row that is left out has a
+            weight of 0, and may have any value.
+        finish: Takes the sums to the statistic, [N, ...].
     """
 
     width: int
@@ -36,12 +44,12 @@ class Reducer(NamedTuple):
 
 
 def sum_by_head(x: Array) -> Array:
-    """[*B,N,T] -> [N]."""
+    """Sums [*B,N,T] to [N]."""
     return jnp.sum(x, axis=(*range(x.ndim - 2), -1))
 
 
 def histogram_edges() -> np.ndarray:
-    """The edges of `HISTOGRAM`'s bins, which are two to a decade."""
+    """Returns the edges of `HISTOGRAM`'s bins, of which there are two to a decade."""
     return np.logspace(_LOWEST_DECADE, _HIGHEST_DECADE, 2 * (_HIGHEST_DECADE - _LOWEST_DECADE) + 1)
 
 
@@ -54,11 +62,11 @@ def _finish_mean(sums: Array) -> Array:
 
 
 def _gather_largest(values: Array, weights: Array) -> Array:
-    """Each call adds its largest value to one bin, so the top bin's mean is exact for a layer that is called once."""
+    """Adds each head's largest value to one bin. The highest bin's mean is exact for a layer that is called once."""
     peak = jnp.max(jnp.where(weights > 0, values, -jnp.inf), (*range(values.ndim - 2), -1), initial=-jnp.inf)[:, None]
-    index = jnp.clip(jnp.floor(jnp.arcsinh(peak) * _LOGIT_BINS_PER_NAT) + _LOGIT_BINS // 2, 0, _LOGIT_BINS - 1)
-    hit = (index == jnp.arange(_LOGIT_BINS)[None]) & (peak != -jnp.inf)
-    return jnp.concatenate([hit.astype(peak.dtype), jnp.where(hit, peak, 0)], axis=-1)
+    index = jnp.clip(jnp.floor(jnp.arcsinh(peak) * _LOGIT_BINS_PER_UNIT) + _LOGIT_BINS // 2, 0, _LOGIT_BINS - 1)
+    in_bin = (index == jnp.arange(_LOGIT_BINS)[None]) & (peak != -jnp.inf)
+    return jnp.concatenate([in_bin.astype(peak.dtype), jnp.where(in_bin, peak, 0)], axis=-1)
 
 
 def _finish_largest(sums: Array) -> Array:
@@ -66,15 +74,15 @@ def _finish_largest(sums: Array) -> Array:
     return jnp.max(jnp.where(counts > 0, divide_or_zero(totals, counts), -jnp.inf), axis=-1)
 
 
-def _position(norms: Array, weights: Array) -> tuple[Array, Array]:
-    """Each norm's bin, and how far into that bin it lies, in bin widths."""
+def _bins_and_offsets(norms: Array, weights: Array) -> tuple[Array, Array]:
+    """Returns each norm's bin, and how far into that bin it lies, in bin widths."""
     decades = jnp.log10(jnp.maximum(jnp.where(weights > 0, norms, 0), 10.0**_LOWEST_DECADE)) - _LOWEST_DECADE
     bins = jnp.clip((decades * _BINS_PER_DECADE).astype(jnp.int32), 0, _BINS - 1)
     return bins, decades * _BINS_PER_DECADE - bins
 
 
-def _binned(bins: Array, amounts: Array) -> Array:
-    """Sums [*B,N,T] by head and bin, into [N, bins].
+def _sum_by_bin(bins: Array, amounts: Array) -> Array:
+    """Sums [*B,N,T] by head and bin, to [N, bins].
 
     It is a product of two small one-hot matrices, which unlike a scatter is deterministic and fast on accelerators.
     """
@@ -86,7 +94,8 @@ def _binned(bins: Array, amounts: Array) -> Array:
 
 
 def _gather_counts(norms: Array, weights: Array) -> Array:
-    return _binned(_position(norms, weights)[0], weights)
+    bins, _ = _bins_and_offsets(norms, weights)
+    return _sum_by_bin(bins, weights)
 
 
 def _finish_histogram(counts: Array) -> Array:
@@ -94,17 +103,18 @@ def _finish_histogram(counts: Array) -> Array:
 
 
 def _gather_quantiles(norms: Array, weights: Array) -> Array:
-    bins, offsets = _position(norms, weights)
-    return jnp.concatenate([_binned(bins, weights), _binned(bins, weights * jnp.clip(offsets, 0, 1))], axis=-1)
+    bins, offsets = _bins_and_offsets(norms, weights)
+    return jnp.concatenate([_sum_by_bin(bins, weights), _sum_by_bin(bins, weights * jnp.clip(offsets, 0, 1))], axis=-1)
 
 
 def _finish_quantiles(sums: Array) -> Array:
-    """Within a bin, rows are taken to lie evenly about their mean. A quantile in the lowest bin is reported as 0."""
+    """Assumes that the rows in a bin lie evenly about their mean. A quantile in the lowest bin is reported as 0."""
     counts, offsets = jnp.split(sums[:, None], 2, axis=-1)
     cumulative = jnp.cumsum(counts, axis=-1)
     ranks = cumulative[..., -1:] * jnp.array(QUANTILE_LEVELS, sums.dtype)[None, :, None]
     holds_rank = (cumulative - counts < ranks) & (ranks <= cumulative)
     mean = divide_or_zero(offsets, counts)
+    # This runs from -1 at a bin's first row to 1 at its last.
     from_middle = 1 - 2 * divide_or_zero(cumulative - ranks, counts)
     positions = jnp.arange(_BINS)[None, None] + mean + from_middle * jnp.minimum(mean, 1 - mean)
     position = jnp.max(jnp.where(holds_rank, positions, 0), axis=-1)
@@ -112,10 +122,10 @@ def _finish_quantiles(sums: Array) -> Array:
 
 
 def _gather_concentration(norms: Array, weights: Array) -> Array:
-    bins, offsets = _position(norms, weights)
-    # Relative to the bin's lower edge, since the square of a tiny norm underflows.
+    bins, offsets = _bins_and_offsets(norms, weights)
+    # Each square is relative to its bin's lower edge, since the square of a tiny norm would underflow.
     squares = 10.0 ** (2 * offsets / _BINS_PER_DECADE) * (norms > 0)
-    return jnp.concatenate([_binned(bins, weights), _binned(bins, weights * squares)], axis=-1)
+    return jnp.concatenate([_sum_by_bin(bins, weights), _sum_by_bin(bins, weights * squares)], axis=-1)
 
 
 def _finish_concentration(sums: Array) -> Array:
@@ -124,9 +134,9 @@ def _finish_concentration(sums: Array) -> Array:
     top_bin = jnp.max(jnp.where(counts > 0, bins, 0), axis=-1, keepdims=True)
     squares = relative_squares * 10.0 ** (2 * jnp.minimum(bins - top_bin, 0) / _BINS_PER_DECADE)
     rows = jnp.sum(counts, axis=-1, keepdims=True)
-    above = rows - jnp.cumsum(counts, axis=-1)
-    parts = jnp.clip(divide_or_zero(TOP_SHARE * rows - above, counts), 0, 1)
-    return divide_or_zero(jnp.sum(parts * squares, axis=-1), jnp.sum(squares, axis=-1))
+    rows_above = rows - jnp.cumsum(counts, axis=-1)
+    share_in_top = jnp.clip(divide_or_zero(TOP_SHARE * rows - rows_above, counts), 0, 1)
+    return divide_or_zero(jnp.sum(share_in_top * squares, axis=-1), jnp.sum(squares, axis=-1))
 
 
 MEAN = Reducer(2, _gather_mean, _finish_mean)

@@ -1,4 +1,7 @@
-"""Statistics of a softmax row from a few sums, which can be gathered block by block."""
+"""Statistics of a softmax row from a few sums, which can be gathered block by block.
+
+A method `of` measures one block of keys, and `merge` joins the measurements of two blocks of the same rows.
+"""
 
 import enum
 from typing import NamedTuple
@@ -6,29 +9,39 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
-from attention_jax._core.numerics import Exponentials, divide_or_zero, lowest_for_empty, ratio_to, safe_sqrt
+from attention_jax._core.numerics import Exponentials, divide_or_zero, exp_difference, finite_top, safe_sqrt
 from attention_jax.jacobian import norm_from_sums
 
+# Tiny numbers are multiplied by these before they are squared, so that the squares do not underflow.
 _MAGNIFIER = 2.0**50
 _GRADIENT_MAGNIFIER = 2.0**40
 
 
 class RowStats(NamedTuple):
-    """Statistics of each row of attention, each [*B,N,T]. `logsumexp` includes a sink's logit.
+    """Statistics of each row of softmax attention.
 
-    All are NaN for a row with NaN or +inf in a visible logit.
+    In an empty row, `max_logit` and `logsumexp` are -inf and the others are 0. All are NaN in a row with NaN or +inf
+    in a visible logit.
+
+    Attributes:
+        entropy: -Σ p ln p in nats, for the keys' weights renormalized to sum to one.
+        max_weight: The largest weight of a key.
+        max_logit: The largest visible logit.
+        logsumexp: ln Σ exp(z) over the visible logits, and a sink's logit if there is one.
+        jacobian_norm: The Frobenius norm of diag(p) - ppᵀ.
     """
 
-    entropy: Array
-    max_weight: Array
-    max_logit: Array
-    logsumexp: Array
-    jacobian_norm: Array
+    entropy: Float[Array, "*B N T"]
+    max_weight: Float[Array, "*B N T"]
+    max_logit: Float[Array, "*B N T"]
+    logsumexp: Float[Array, "*B N T"]
+    jacobian_norm: Float[Array, "*B N T"]
 
 
 class Moments(NamedTuple):
-    """How many keys a row sees, and the mean of their logits and the sum of squares about it."""
+    """For each row: the number of visible keys, the mean of their logits, and the sum of squares about that mean."""
 
     count: Array  # type: ignore[assignment]
     mean: Array
@@ -36,120 +49,141 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, logits: Array) -> "Moments":
-        """`logits` is [..., S], with -inf at hidden keys."""
+        """Measures logits [..., S] that have -inf at hidden keys."""
         visible = logits != -jnp.inf
         count = jnp.sum(visible, axis=-1, dtype=logits.dtype)
         mean = divide_or_zero(jnp.sum(jnp.where(visible, logits, 0), axis=-1), count)
         return cls(count, mean, jnp.sum(jnp.where(visible, logits - mean[..., None], 0) ** 2, axis=-1))
 
     def merge(self, other: "Moments") -> "Moments":
-        share, step = divide_or_zero(other.count, self.count + other.count), other.mean - self.mean
-        squares = self.squares + other.squares + step**2 * self.count * share
-        return Moments(self.count + other.count, self.mean + step * share, squares)
+        other_share = divide_or_zero(other.count, self.count + other.count)
+        mean_gap = other.mean - self.mean
+        squares = self.squares + other.squares + mean_gap**2 * self.count * other_share
+        return Moments(self.count + other.count, self.mean + mean_gap * other_share, squares)
 
 
 class RowSums(NamedTuple):
-    """A row as its top logit and sums over the other keys, of e = exp(z - top).
+    """For each row: its top logit, and sums of e = exp(z - top) over all keys but the top one.
 
-    The top key stays out of the sums, where it would swamp the rest. The powers are of shares of `rest`, so that
-    they cannot underflow however saturated the row is. A `rest` of NaN marks a row that is not finite.
+    The top key stays out of the sums, where the other keys would be lost in its rounding error. The squares and cubes
+    are relative to `rest`, so that they cannot underflow however saturated the row is. A `rest` of NaN marks a row
+    that is not finite.
     """
 
     top: Array
     rest: Array  # Σ e
     squares: Array  # Σ (e / rest)²
     cubes: Array  # Σ (e / rest)³
-    surprise: Array  # Σ -e ln e
+    entropy_sum: Array  # Σ -e ln e
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: jnp.dtype) -> "RowSums":
+        """Returns the sums of rows that have no keys yet."""
         return cls(jnp.full(shape, -jnp.inf, dtype), *[jnp.zeros(shape, dtype)] * 4)
 
     @classmethod
     def of(cls, logits: Array, row: Exponentials) -> "RowSums":
-        # Where the rest is large, the top key is summed with it and then subtracted; elsewhere it is left out. It is
-        # not found by e == 1, because a compiler may round z - top differently here than in the maximum.
-        crowded = row.total > 1.25
-        # Magnified, so that a square underflows only where e itself is under 1e-34.
-        summed = jnp.where(row.values < jnp.where(crowded, 2, 0.5)[..., None], row.values * _MAGNIFIER, 0)
-        magnified = jnp.sum(summed, axis=-1) - crowded * _MAGNIFIER
-        inverse = jnp.where(magnified > 1e-18, 1 / jnp.maximum(magnified, 1e-18), 0)
+        """Measures logits [..., S] that have -inf at hidden keys, given their exponentials."""
+        # The top key cannot be found by e == 1, because a compiler may round z - top differently here than in the
+        # maximum. Where the rest is small, the top key is the only one with e >= 0.5, and is left out. Where the rest
+        # is large, the top key is summed with it and then subtracted.
+        includes_top = row.total > 1.25
+        # With the magnifier, a square underflows only where e itself is under 1e-34.
+        terms = jnp.where(row.values < jnp.where(includes_top, 2, 0.5)[..., None], row.values * _MAGNIFIER, 0)
+        magnified_rest = jnp.sum(terms, axis=-1) - includes_top * _MAGNIFIER
+        inverse = jnp.where(magnified_rest > 1e-18, 1 / jnp.maximum(magnified_rest, 1e-18), 0)
+        # These are Σ e² / rest² and Σ e³ / rest². The cubes get their third division below.
         squares, cubes = (
-            (jnp.sum(x * summed, axis=-1) - crowded * _MAGNIFIER**2) * inverse * inverse
-            for x in (summed, summed * row.values)
+            (jnp.sum(factor * terms, axis=-1) - includes_top * _MAGNIFIER**2) * inverse * inverse
+            for factor in (terms, terms * row.values)
         )
-        top = lowest_for_empty(row.top)[..., None]
-        surprise = 0 - jnp.sum(summed * (jnp.maximum(logits, top - 1000) - top), axis=-1) / _MAGNIFIER
-        # A compiled maximum may skip a NaN, but the total cannot.
-        rest = jnp.where((row.top < jnp.inf) & ~jnp.isnan(row.total), magnified / _MAGNIFIER, jnp.nan)
-        # Past underflow, the runner-up is taken to be all of the rest.
-        return cls(row.top, rest, jnp.where(inverse > 0, squares, 1), divide_or_zero(cubes, rest), surprise)
+        top = finite_top(row.top)[..., None]
+        entropy_sum = 0 - jnp.sum(terms * (jnp.maximum(logits, top - 1000) - top), axis=-1) / _MAGNIFIER
+        # A compiled maximum may skip a NaN, so the total is checked as well.
+        rest = jnp.where((row.top < jnp.inf) & ~jnp.isnan(row.total), magnified_rest / _MAGNIFIER, jnp.nan)
+        # Where even the magnified squares underflow, the second-largest key is assumed to be all of the rest.
+        return cls(row.top, rest, jnp.where(inverse > 0, squares, 1), divide_or_zero(cubes, rest), entropy_sum)
 
     def merge(self, other: "RowSums") -> "RowSums":
-        wins = self.top >= other.top
-        high = RowSums(*(jnp.where(wins, mine, theirs) for mine, theirs in zip(self, other, strict=True)))
-        low = RowSums(*(jnp.where(wins, theirs, mine) for mine, theirs in zip(self, other, strict=True)))
-        ratio = ratio_to(low.top, high.top)
-        drop = jnp.where(ratio > 0, lowest_for_empty(high.top) - lowest_for_empty(low.top), 0)
+        """Keeps the higher top. The other block's top key and its rest both join the rest."""
+        is_higher = self.top >= other.top
+        high = RowSums(*(jnp.where(is_higher, mine, theirs) for mine, theirs in zip(self, other, strict=True)))
+        low = RowSums(*(jnp.where(is_higher, theirs, mine) for mine, theirs in zip(self, other, strict=True)))
+        ratio = exp_difference(low.top, high.top)
+        top_gap = jnp.where(ratio > 0, finite_top(high.top) - finite_top(low.top), 0)
         rest = high.rest + ratio * (1 + low.rest)
-        kept, demoted, joined = (divide_or_zero(x, rest) for x in (high.rest, ratio, ratio * low.rest))
+        # These are the three parts of the new rest, as shares of it.
+        high_rest, low_top, low_rest = (divide_or_zero(part, rest) for part in (high.rest, ratio, ratio * low.rest))
         return RowSums(
             top=high.top,
             rest=rest,
-            squares=kept**2 * high.squares + demoted**2 + joined**2 * low.squares,
-            cubes=kept**3 * high.cubes + demoted**3 + joined**3 * low.cubes,
-            surprise=high.surprise + ratio * (low.surprise + drop * (1 + low.rest)),
+            squares=high_rest**2 * high.squares + low_top**2 + low_rest**2 * low.squares,
+            cubes=high_rest**3 * high.cubes + low_top**3 + low_rest**3 * low.cubes,
+            entropy_sum=high.entropy_sum + ratio * (low.entropy_sum + top_gap * (1 + low.rest)),
         )
 
     def statistics(self, sink_logits: Array | None) -> RowStats:
-        """`sink_logits` broadcasts against the rows."""
-        entropy = jnp.log1p(self.rest) + self.surprise / (1 + self.rest)
+        """Returns the statistics of the whole rows. `sink_logits` broadcasts against the rows."""
+        entropy = jnp.log1p(self.rest) + self.entropy_sum / (1 + self.rest)
         sink = jnp.full_like(self.top, -jnp.inf) if sink_logits is None else sink_logits
-        level = jnp.maximum(self.top, sink)
-        top_mass, sink_mass = ratio_to(self.top, level), ratio_to(sink, level)
-        others = top_mass * self.rest
-        total, unit = top_mass + others + sink_mass, divide_or_zero(others, others + sink_mass)
-        max_weight, rest = divide_or_zero(top_mass, total), divide_or_zero(others + sink_mass, total)
-        norm = norm_from_sums(max_weight, rest, unit**2 * self.squares, unit**3 * self.cubes)
+        # A mass is exp(z - shift), or a sum of those.
+        shift = jnp.maximum(self.top, sink)
+        top_mass = exp_difference(self.top, shift)
+        sink_mass = exp_difference(sink, shift)
+        others_mass = top_mass * self.rest
+        total = top_mass + others_mass + sink_mass
+        # For the Jacobian, the rest is all but the top key, so it includes the sink.
+        keys_share = divide_or_zero(others_mass, others_mass + sink_mass)
+        max_weight = divide_or_zero(top_mass, total)
+        rest_weight = divide_or_zero(others_mass + sink_mass, total)
+        norm = norm_from_sums(max_weight, rest_weight, keys_share**2 * self.squares, keys_share**3 * self.cubes)
         logsumexp = jnp.where(
-            self.top == -jnp.inf, -jnp.inf, level + jnp.log1p(others + jnp.minimum(top_mass, sink_mass))
+            self.top == -jnp.inf, -jnp.inf, shift + jnp.log1p(others_mass + jnp.minimum(top_mass, sink_mass))
         )
         stats = RowStats(entropy, max_weight, self.top, logsumexp, norm)
         return RowStats(*(jnp.where(jnp.isnan(self.rest) | jnp.isnan(sink), jnp.nan, x) for x in stats))
 
 
 class GradientSums(NamedTuple):
-    """Sums over a row's visible keys that give the norms of its gradients. They add up across blocks.
+    """Sums over a row's visible keys that give the norms of its gradients. Those of different blocks are added.
 
-    They are in the row's own `unit`, so that their squares stay within float32 at any scale of the loss.
+    The gradients are divided by the row's own `unit`, so that their squares fit float32 at any scale of the loss.
+
+    Attributes:
+        weights: The sum of the gradient at the weights, which may be shifted by any constant near its mean.
+        weight_squares: The sum of its squares.
+        logit_squares: The sum of squares of the gradient at the logits. It is magnified, since a starved row's is tiny.
     """
 
-    weights: Array  # Σ of the gradient at the weights, less any constant near its mean.
+    weights: Array
     weight_squares: Array
-    logit_squares: Array  # Magnified, since a starved row's is tiny.
+    logit_squares: Array
 
     @staticmethod
-    def unit(at_output: Array, output: Array) -> Array:
-        """About the size of the gradient at one weight. [..., Hv] -> [...]."""
-        return jnp.max(jnp.abs(at_output), axis=-1, initial=0) * jnp.max(jnp.abs(output), axis=-1, initial=1)
+    def unit(grad_output: Array, output: Array) -> Array:
+        """Estimates the size of the gradient at one weight of each row: [..., Hv] -> [...]."""
+        return jnp.max(jnp.abs(grad_output), axis=-1, initial=0) * jnp.max(jnp.abs(output), axis=-1, initial=1)
 
     @classmethod
-    def of(cls, at_weights: Array, at_logits: Array, logits: Array, unit: Array) -> "GradientSums":
-        """Arrays are [..., S], and `unit` is [..., 1]. `logits` has -inf at hidden keys."""
+    def of(cls, grad_weights: Array, grad_logits: Array, logits: Array, unit: Array) -> "GradientSums":
+        """Measures gradients [..., S]. `logits` has -inf at hidden keys, and `unit` is [..., 1]."""
         inverse = divide_or_zero(jnp.ones_like(unit), unit)
-        at_weights = jnp.where(logits != -jnp.inf, at_weights * inverse, 0)
-        at_logits = at_logits * inverse * _GRADIENT_MAGNIFIER
-        return cls(*(jnp.sum(x, axis=-1) for x in (at_weights, at_weights**2, at_logits**2)))
+        grad_weights = jnp.where(logits != -jnp.inf, grad_weights * inverse, 0)
+        grad_logits = grad_logits * inverse * _GRADIENT_MAGNIFIER
+        return cls(*(jnp.sum(x, axis=-1) for x in (grad_weights, grad_weights**2, grad_logits**2)))
 
-    def norms(self, at_other_logit: Array, keys: Array, unit: Array) -> tuple[Array, Array]:
-        """The centered norm at the weights, and the norm at the logits together with one that was left out."""
-        weights = safe_sqrt(self.weight_squares - divide_or_zero(self.weights**2, keys))
+    def norms(self, grad_dominant: Array, num_keys: Array, unit: Array) -> tuple[Array, Array]:
+        """Returns the centered norm at the weights, and the norm at the logits.
+
+        `grad_dominant` is the gradient at the dominant key's logit, which the sums leave out.
+        """
+        weights = safe_sqrt(self.weight_squares - divide_or_zero(self.weights**2, num_keys))
         logits = safe_sqrt(self.logit_squares) / _GRADIENT_MAGNIFIER
-        return weights * unit, jnp.hypot(logits * unit, at_other_logit)
+        return weights * unit, jnp.hypot(logits * unit, grad_dominant)
 
 
 class Detail(enum.IntEnum):
-    """How much to gather about rows. Each level includes the one before it."""
+    """How much a back end measures about rows. Each level includes the one before it."""
 
     NOTHING = 0
     SUMS = 1
@@ -157,7 +191,7 @@ class Detail(enum.IntEnum):
 
 
 class Measured(NamedTuple):
-    """What a back end gathers about rows besides their output. A part that nobody asked for is None."""
+    """What a back end measures about rows, besides their output. A part that `Detail` does not ask for is None."""
 
     sums: RowSums | None = None
     moments: Moments | None = None
@@ -165,9 +199,9 @@ class Measured(NamedTuple):
     @classmethod
     def of(cls, logits: Array, row: Exponentials, detail: Detail) -> "Measured":
         logits, row = jax.lax.stop_gradient((logits, row))
-        return cls(
-            RowSums.of(logits, row) if detail else None, Moments.of(logits) if detail == Detail.MOMENTS else None
-        )
+        sums = RowSums.of(logits, row) if detail else None
+        moments = Moments.of(logits) if detail == Detail.MOMENTS else None
+        return cls(sums, moments)
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: jnp.dtype, detail: Detail) -> "Measured":

@@ -1,4 +1,4 @@
-"""What is known of each row of attention, whether from its logits, its weights or sums gathered block by block."""
+"""The measurements of each row of attention, from its logits, its weights, or sums gathered block by block."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ STARVED_BELOW = 0.01
 
 
 class Rows(NamedTuple):
-    """What the forward pass knows of each row. Each field is a float array [*B,N,T].
+    """The forward measurements of each row. Each field is a float array [*B,N,T].
 
     A row with NaN or +inf in a visible logit has NaN in every field but `keys`.
     """
@@ -32,6 +32,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def from_sums(cls, stats: RowStats, moments: Moments) -> "Rows":
+        """Collects what a fused back end measured."""
         rows = cls(
             moments.count, stats.entropy, stats.max_weight, stats.max_logit, stats.jacobian_norm, moments.squares
         )
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def from_logits(cls, logits: Array, mask: Array | None, normalizer: Normalizer) -> "Rows":
+        """Measures logits [*B,N,T,S] under any normalizer. No gradient flows through the result."""
         logits = jax.lax.stop_gradient(logits)
         masked = masked_logits(logits, mask)
         moments = Moments.of(masked)
@@ -57,7 +59,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def from_weights(cls, weights: Array, mask: Array | None) -> "Rows":
-        """The weights do not give the logits, so the fields that need those are 0."""
+        """Measures weights [*B,N,T,S]. The fields that need the logits are 0."""
         visible = jnp.broadcast_to(True if mask is None else mask, weights.shape)
         keys = jnp.sum(visible, axis=-1, dtype=weights.dtype) * jnp.any(weights != 0, axis=-1)
         unknown = jnp.zeros_like(keys)
@@ -65,7 +67,7 @@ class Rows(NamedTuple):
         return rows._with_nan_where(~jnp.all(jnp.isfinite(weights), axis=-1))
 
     def without_padding(self, is_real: Array | None) -> "Rows":
-        """`is_real` is [*B,T]."""
+        """Sets `keys` to 0 where `is_real` [*B,T] is false, which keeps padded queries out of every statistic."""
         return self if is_real is None else self._replace(keys=self.keys * is_real[..., None, :])
 
     @property
@@ -74,15 +76,18 @@ class Rows(NamedTuple):
 
     @property
     def is_counted(self) -> Array:
-        """A row with one key has no choice to make: counting it would call every first causal row saturated."""
+        """Whether the row counts in its head's statistics.
+
+        A finite row needs two keys. Otherwise every first causal row, which sees one, would count as saturated.
+        """
         return self.keys >= jnp.where(self.is_finite, 2, 1)
 
     @property
     def is_saturated(self) -> Array:
         return self.max_weight > SATURATED_ABOVE
 
-    def _with_nan_where(self, broken: Array) -> "Rows":
-        return Rows(self.keys, *(jnp.where(broken, jnp.nan, x) for x in self[1:]))
+    def _with_nan_where(self, is_nonfinite: Array) -> "Rows":
+        return Rows(self.keys, *(jnp.where(is_nonfinite, jnp.nan, x) for x in self[1:]))
 
 
 class RowGradients(NamedTuple):
@@ -92,19 +97,19 @@ class RowGradients(NamedTuple):
     logits: Array
 
     def transmission(self, keys: Any) -> Array:
-        """τ = n · ‖gradient at the logits‖ / ‖centered gradient at the weights‖, for n visible keys.
+        """Returns τ = n · ‖gradient at the logits‖ / ‖centered gradient at the weights‖, for n visible keys.
 
         It is 1 for a uniform softmax row of any length.
         """
         return keys * divide_or_zero(self.logits, self.weights)
 
     def is_starved(self, keys: Any) -> Array:
-        """A row that no gradient reaches is not starved."""
+        """Whether the transmission is under `STARVED_BELOW`. A row that no gradient reaches is not starved."""
         return (self.weights > 0) & (self.transmission(keys) < STARVED_BELOW)
 
 
 def centered_norm(x: Array, visible: Array) -> Array:
-    """The norm of each row about its mean, over the visible keys. [..., S] -> [...]."""
+    """Returns the norm of each row about its mean, over the visible keys: [..., S] -> [...]."""
     x = jnp.where(visible, x, 0)
     mean = divide_or_zero(jnp.sum(x, axis=-1, keepdims=True), jnp.sum(visible, -1, keepdims=True, dtype=x.dtype))
     return safe_norm(jnp.where(visible, x - mean, 0))

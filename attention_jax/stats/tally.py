@@ -1,7 +1,7 @@
-"""Every statistic by head, as one line of a table. To add a statistic, add a line.
+"""The definition of every statistic by head. To add one, add a line to the table `FORWARD` or `BACKWARD`.
 
 A *tally* is an array [heads, width] of sums over rows. Adding two tallies pools their rows, across the steps of a
-scan, a `vmap` or devices. A *summary* is what a tally says: {statistic: [heads, ...]}.
+scan, a `vmap` or devices. A *summary* is the statistics computed from a tally: {statistic: [heads, ...]}.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Bool, Float, Real
 
 from attention_jax._core.conventions import check_mask, widen
 from attention_jax._core.numerics import divide_or_zero
@@ -30,7 +30,13 @@ Summary = dict[str, Array]
 
 
 class Statistic(NamedTuple):
-    """`value` and `weight` take the `Rows`, and in `BACKWARD` their `RowGradients` too, and give a number per row."""
+    """How to compute one statistic.
+
+    Attributes:
+        reducer: How the rows of a head are combined.
+        value: Returns a number for each row. It takes the `Rows`, and in `BACKWARD` also their `RowGradients`.
+        weight: Takes the same arguments, and returns how much each row counts.
+    """
 
     reducer: Reducer
     value: Callable[..., Array]
@@ -38,7 +44,7 @@ class Statistic(NamedTuple):
 
 
 FORWARD = {
-    # The pooled variance: each row's own, weighted by its degrees of freedom.
+    # This is the root of the pooled variance, in which each row's variance is weighted by its degrees of freedom.
     "logit_std": Statistic(
         ROOT_OF_MEAN, lambda row: divide_or_zero(row.logit_squares, row.keys - 1), weight=lambda row: row.keys - 1
     ),
@@ -59,25 +65,50 @@ BACKWARD = {
     "transmission_quantiles": Statistic(QUANTILES, lambda row, gradient: gradient.transmission(row.keys)),
     "starved": Statistic(MEAN, lambda row, gradient: gradient.is_starved(row.keys)),
 }
-# Each table's sums follow two counts: of the rows that it is about, and of the finite ones among them, which it uses.
-_COUNTS = 2
+# The sums of each table start with two counts: the rows that qualify, and the finite ones among them. The statistics
+# use only the finite rows.
+_NUM_COUNTS = 2
 
 
 class HeadStats(NamedTuple):
-    """Means over each head's rows, each [N]. `saturated` is the share of rows whose largest weight exceeds 0.99."""
+    """Statistics of each head, over its rows.
 
-    entropy: Array
-    effective_keys: Array
-    max_weight: Array
-    saturated: Array
-    rows: Array
+    Attributes:
+        entropy: The mean entropy, in nats.
+        effective_keys: The mean of exp(entropy).
+        max_weight: The mean of each row's largest weight.
+        saturated: The share of rows whose largest weight exceeds 0.99.
+        rows: How many rows were used.
+    """
+
+    entropy: Float[Array, " N"]
+    effective_keys: Float[Array, " N"]
+    max_weight: Float[Array, " N"]
+    saturated: Float[Array, " N"]
+    rows: Float[Array, " N"]
 
 
-def per_head(weights: ArrayLike, mask: ArrayLike | None = None) -> HeadStats:
-    """Summarizes weights [*B,N,T,S] by head.
+def per_head(weights: Real[ArrayLike, "*B N T S"], mask: Bool[ArrayLike, "*#B #N #T #S"] | None = None) -> HeadStats:
+    """Summarizes attention weights by head.
 
-    Empty rows are left out, and so are rows that `mask` gives fewer than two keys, which have no choice to make. So
-    are rows that are not finite; a head that has only those gets NaN. `rows` counts the rows that were used.
+    Three kinds of row are left out: rows of zeros, rows that are not finite, and rows with only one visible key, which
+    would always count as saturated.
+
+    Args:
+        weights: The weights, as `attend` returns them.
+        mask: The mask that they were computed with, which gives each row's number of visible keys. It has the weights'
+            rank (size-1 axes allowed), or is [1,T,S].
+
+    Returns:
+        The statistics. They are NaN for a head that has non-finite rows and no row to use.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from attention_jax import stats
+        >>> weights = jnp.array([[[1.0, 0.0], [0.5, 0.5]]])
+        >>> summary = stats.per_head(weights)
+        >>> print(summary.max_weight, summary.saturated, summary.rows)
+        [0.75] [0.5] [2.]
     """
     weights = widen(weights)
     if weights.ndim < 3:
@@ -94,13 +125,16 @@ def _per_head(weights: Array, mask: Array | None) -> HeadStats:
 
 
 def width(*, gradients: bool) -> int:
-    """The size of a tally's last axis."""
+    """Returns the size of a tally's last axis, with or without the `BACKWARD` statistics."""
     return _width(FORWARD) + gradients * _width(BACKWARD)
 
 
 @jax.jit
 def of(rows: Rows, gradients: RowGradients | None = None) -> Array:
-    """The tally of these rows. A row that no gradient reaches, such as a masked label's, has no gradient statistics."""
+    """Returns the tally of these rows.
+
+    A row that no gradient reaches, such as a masked label's, is left out of the gradient statistics.
+    """
     forward = _gather(FORWARD, rows.is_counted, rows.is_finite, rows)
     if gradients is None:
         return forward
@@ -111,21 +145,25 @@ def of(rows: Rows, gradients: RowGradients | None = None) -> Array:
 
 @jax.jit
 def summarize(tally: Array) -> Summary:
-    """A head with no rows gets 0, and a `max_logit` of -inf. One that has rows but no finite row gets NaN."""
+    """Returns the summary for each head.
+
+    A head with no rows gets 0, and a `max_logit` of -inf. One that has rows but no finite row gets NaN.
+    """
     forward, backward = jnp.split(tally, [_width(FORWARD)], axis=-1)
-    summary = {"rows": forward[:, 0], "finite_rows": forward[:, 1], "nonfinite": _share_left_out(forward)}
+    summary = {"rows": forward[:, 0], "finite_rows": forward[:, 1], "nonfinite": _nonfinite_share(forward)}
     summary |= _finish(FORWARD, forward)
     if backward.shape[-1]:
-        summary |= {"gradient_rows": backward[:, 1], "nonfinite_gradient": _share_left_out(backward)}
+        summary |= {"gradient_rows": backward[:, 1], "nonfinite_gradient": _nonfinite_share(backward)}
         summary |= _finish(BACKWARD, backward)
     return summary
 
 
 def _width(table: Mapping[str, Statistic]) -> int:
-    return _COUNTS + sum(statistic.reducer.width for statistic in table.values())
+    return _NUM_COUNTS + sum(statistic.reducer.width for statistic in table.values())
 
 
 def _gather(table: Mapping[str, Statistic], is_chosen: Array, is_finite: Array, *measured: Any) -> Array:
+    """Returns the two counts and then the sums of each statistic in the table, [N, width]."""
     dtype = measured[0].keys.dtype
     is_used = is_chosen & is_finite
     sums = [sum_by_head(flags.astype(dtype))[:, None] for flags in (is_chosen, is_used)]
@@ -136,8 +174,10 @@ def _gather(table: Mapping[str, Statistic], is_chosen: Array, is_finite: Array, 
 
 
 def _finish(table: Mapping[str, Statistic], sums: Array) -> Summary:
+    """Turns the result of `_gather` into the table's statistics."""
     none_finite = (sums[:, 0] > 0) & (sums[:, 1] == 0)
-    summary, start = {}, _COUNTS
+    summary = {}
+    start = _NUM_COUNTS
     for name, (reducer, _, _) in table.items():
         result = reducer.finish(sums[:, start : start + reducer.width])
         start += reducer.width
@@ -146,5 +186,5 @@ def _finish(table: Mapping[str, Statistic], sums: Array) -> Summary:
     return summary
 
 
-def _share_left_out(sums: Array) -> Array:
+def _nonfinite_share(sums: Array) -> Array:
     return divide_or_zero(sums[:, 0] - sums[:, 1], sums[:, 0])
