@@ -28,8 +28,10 @@ def exact_jacobian(logits, sink=None):
 
 @pytest.mark.parametrize(("gap", "expected"), [(10, 1.043e-4), (20, 4.735e-9), (60, 2.012e-26)])
 def test_softmax_helpers_stay_accurate_in_saturation(gap, expected):
-    logits, cotangent = np.array([gap, 0, -1], np.float32), np.array([1, -2, 0.5], np.float32)
-    weights, exact = normalizers.softmax(logits), exact_jacobian(logits)
+    logits = np.array([gap, 0, -1], np.float32)
+    cotangent = np.array([1, -2, 0.5], np.float32)
+    weights = normalizers.softmax(logits)
+    exact = exact_jacobian(logits)
     assert_allclose(jacobian.softmax_jacobian_norm(weights), expected, rtol=5e-4)
     assert_allclose(jacobian.softmax_jacobian(weights)[0], exact[0], rtol=1e-4)
     assert_allclose(jacobian.softmax_vjp(weights, cotangent), exact @ cotangent, rtol=1e-4)

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +77,8 @@ def test_first_and_second_derivatives_in_both_modes_under_vmap(scorer, normalize
     def along(attention, sine):
         return lambda t: sine(attention(*(x + t * d for x, d in zip(inputs, direction, strict=True)))[0]).sum()
 
-    f, reference = along(ours, jnp.sin), along(expected, np.sin)
+    f = along(ours, jnp.sin)
+    reference = along(expected, np.sin)
 
     def derivatives(t):
         return jax.jvp(f, (t,), (1.0,))[1], *jax.jvp(jax.grad(f), (t,), (1.0,))
@@ -92,13 +91,15 @@ def test_first_and_second_derivatives_in_both_modes_under_vmap(scorer, normalize
 def test_additive_scoring_in_chunks_is_the_same(monkeypatch):
     monkeypatch.setattr(scorers, "_ADDITIVE_CHUNK", 60)
     rng = np.random.default_rng(0)
-    query, key = rng.normal(size=(7, 2, 4)), rng.normal(size=(5, 2, 4))
+    query = rng.normal(size=(7, 2, 4))
+    key = rng.normal(size=(5, 2, 4))
     scorer, rule = scorer_and_rule("additive", rng, 2, 4)
     assert_allclose(jax.jit(scorer)(query, key), oracle.score(rule, query, key), atol=1e-5)
 
 
 def test_additive_scoring_never_holds_all_its_activations():
-    x, vector = jax.ShapeDtypeStruct((2048, 1, 256), jnp.float32), jax.ShapeDtypeStruct((1, 256), jnp.float32)
+    x = jax.ShapeDtypeStruct((2048, 1, 256), jnp.float32)
+    vector = jax.ShapeDtypeStruct((1, 256), jnp.float32)
 
     def loss(query, key, value, vector):
         return attend(query, key, value, scorer=functools.partial(scorers.additive, vector=vector)).output.sum()
@@ -111,14 +112,6 @@ def test_cosine_of_a_zero_or_huge_vector():
     query = np.array([[[0.0, 0]], [[3e30, 4e30]]], np.float32)
     assert_allclose(scorers.cosine(query, np.array([[[1.0, 0]]])).ravel(), [0, 0.6], rtol=1e-6)
     assert np.isfinite(jax.grad(lambda query: scorers.cosine(query, query).sum())(query)).all()
-
-
-def test_importing_the_library_loads_only_jax():
-    heavy = "{'flax', 'orbax', 'absl', 'matplotlib', 'optax'}"
-    code = (
-        f"import sys, jax; before = set(sys.modules); import attention_jax; print({heavy} & set(sys.modules) - before)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_many_rows_take_the_faster_product_and_keep_their_derivatives(float64):

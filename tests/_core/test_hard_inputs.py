@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from attention_jax import attend, attend_single_head, dot_product_attention, jacobian, masks, normalizers, scorers
 from tests import oracle
 
-T, F = True, False
+T = True
+F = False
 VALUES = np.array([1.0, 2, 6], np.float32).reshape(3, 1, 1)
 
 
@@ -40,9 +41,9 @@ def with_gradients(attention, *inputs, **options):
 
 def test_an_empty_row_gives_zero_and_a_hidden_value_gets_no_gradient(attention):
     mask = np.array([[[T, T, F], [F, F, F]]])
-    output, _, _, at_value = with_gradients(attention, zeros(2), zeros(3), VALUES, mask=mask)
+    output, _, _, grad_value = with_gradients(attention, zeros(2), zeros(3), VALUES, mask=mask)
     assert_allclose(output, [1.5, 0])
-    assert_allclose(at_value, [0.5, 0.5, 0])
+    assert_allclose(grad_value, [0.5, 0.5, 0])
 
 
 def test_no_nan_arises_even_on_the_way(attention):
@@ -160,7 +161,8 @@ def test_dropout_is_independent_per_example_and_head_and_off_without_an_rng():
 
 
 def test_a_sweep_over_scales_is_a_vmap():
-    inputs, scales = np.random.default_rng(0).standard_normal((3, 5, 2, 4)), np.array([0.1, 1.0])
+    inputs = np.random.default_rng(0).standard_normal((3, 5, 2, 4))
+    scales = np.array([0.1, 1.0])
     swept = jax.vmap(lambda scale: attend(*inputs, scorer=functools.partial(scorers.scaled_dot, scale=scale)).output)
     assert_allclose(jax.jit(swept)(scales), [oracle.attention(*inputs, scale=scale) for scale in scales], atol=1e-5)
 
@@ -196,7 +198,8 @@ def test_causal_attention_runs_under_debug_infs(attention):
 @pytest.mark.parametrize("name", oracle.NORMALIZERS)
 def test_no_normalizer_shows_its_hidden_keys_to_debug_infs(name):
     normalizer = functools.partial(getattr(normalizers, name), **oracle.OPTIONS.get(name, {}))
-    logits, mask = np.array([1.0, 0.5, 2]), np.array([T, T, F])
+    logits = np.array([1.0, 0.5, 2])
+    mask = np.array([T, T, F])
     with jax.debug_infs(True):
         weights, pull_back = jax.vjp(lambda z: normalizer(z, mask), logits)
         assert pull_back(np.ones(3, np.float32))[0][2] == jacobian.vjp(normalizer, logits, np.ones(3), mask)[2] == 0

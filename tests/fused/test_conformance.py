@@ -12,7 +12,8 @@ from attention_jax import attention_with_stats, dot_product_attention
 from tests import oracle
 
 RNG = np.random.default_rng(0)
-QUERIES, KEYS = 37, 45
+QUERIES = 37
+KEYS = 45
 CASES = {
     "full": {},
     "causal": {"is_causal": True, "query_offset": 8},
@@ -77,7 +78,8 @@ def test_values_gradients_and_statistics(implementation, case, products):
         assert np.sum(gradients[name] * direction) == pytest.approx(expected, rel=1e-3, abs=tolerance), name
 
     scoring = {name: x for name, x in (numbers | options).items() if name != "value"}
-    weights, sinks = oracle.softmax_weights(**scoring), scoring.pop("sink_logits", np.full(4, -np.inf))
+    weights = oracle.softmax_weights(**scoring)
+    sinks = scoring.pop("sink_logits", np.full(4, -np.inf))
     logits = oracle.masked_logits(**scoring)
     logsumexp = np.logaddexp(np.logaddexp.reduce(logits, axis=-1), sinks[:, None])
     close(rows.entropy, oracle.entropy(weights))
@@ -119,7 +121,8 @@ def test_hessian_vector_products_and_jvp(implementation, float64):
 def test_half_precision(implementation, dtype):
     if implementation == "cudnn" and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
-    inputs, direction = RNG.normal(size=(3, 2, 64, 2, 16)).astype(dtype), RNG.normal(size=(3, 2, 64, 2, 16))
+    inputs = RNG.normal(size=(3, 2, 64, 2, 16)).astype(dtype)
+    direction = RNG.normal(size=(3, 2, 64, 2, 16))
     options = {"is_causal": True, "local_window_size": (20, 0)}
 
     def loss(inputs):
@@ -137,8 +140,11 @@ def test_half_precision(implementation, dtype):
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_statistics_stay_accurate_in_saturation(implementation, products):
     """Logits (g, 0, -1), in three different blocks."""
-    gaps, bias = np.array([10, 20, 60]), np.full((1, 3, 400), -np.inf)
-    bias[0, :, 3], bias[0, :, 200], bias[0, :, 399] = 0, gaps, -1
+    gaps = np.array([10, 20, 60])
+    bias = np.full((1, 3, 400), -np.inf)
+    bias[0, :, 3] = 0
+    bias[0, :, 200] = gaps
+    bias[0, :, 399] = -1
     attention = functools.partial(attention_with_stats, implementation=implementation)
     _, rows = jax.jit(attention)(np.zeros((3, 1, 1)), *np.zeros((2, 400, 1, 1)), bias)
     assert_allclose(rows.jacobian_norm[0], [1.043e-4, 4.735e-9, 2.012e-26], rtol=5e-4)
@@ -166,7 +172,8 @@ def test_a_row_that_is_not_finite_has_nan_statistics_and_no_other_does(implement
     bias = np.zeros((1, QUERIES, KEYS))
     bias[0, 5, 0] = bias[0, 20, 17] = bias[0, 36, 44] = bias[0, 2, 40] = poison
     run = jax.jit(functools.partial(attention_with_stats, **INPUTS, **CASES["causal"], implementation=implementation))
-    (_, rows), (_, clean) = run(bias=bias), run(bias=np.zeros_like(bias))
+    _, rows = run(bias=bias)
+    _, clean = run(bias=np.zeros_like(bias))
     is_poisoned = np.isin(np.arange(QUERIES), [5, 20, 36])
     for name, statistic in rows._asdict().items():
         assert_allclose(statistic, np.where(is_poisoned, np.nan, getattr(clean, name)), rtol=1e-6, err_msg=name)

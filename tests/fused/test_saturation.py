@@ -75,7 +75,8 @@ def test_bfloat16_queries_that_find_themselves(name):
 def test_a_bias_a_cap_and_a_sink_get_a_saturated_rows_gradient(name, products):
     """One key leads by 20 in every row. In float64, central differences are still good to 1e-3 there."""
     rng = np.random.default_rng(0)
-    inputs, upstream = rng.standard_normal((3, 1, 40, 2, 8)), rng.standard_normal((1, 40, 2, 8))
+    inputs = rng.standard_normal((3, 1, 40, 2, 8))
+    upstream = rng.standard_normal((1, 40, 2, 8))
     given = {"bias": 20 * np.eye(40)[rng.permutation(40)][None], "sink_logits": np.array([1.0, 3.0])}
     given |= {"scale": np.array(0.3), "soft_cap": np.array(2.0)}
     found = jax.jit(jax.grad(lambda given: jnp.sum(attention(name, *inputs, **given) * upstream)))(given)

@@ -21,7 +21,8 @@ def test_values_worked_by_hand():
 
 @pytest.mark.parametrize("normalizer", SPARSE)
 def test_sparse_normalizers_on_huge_and_empty_rows(normalizer):
-    logits, mask = np.array([[1e8, 2e8, 0]] * 2), np.array([[True], [False]])
+    logits = np.array([[1e8, 2e8, 0]] * 2)
+    mask = np.array([[True], [False]])
     weights, gradient = jax.jit(
         lambda z: (normalizer(z, mask), jax.grad(lambda z: normalizer(z, mask)[:, 1].sum())(z))
     )(logits)
@@ -49,7 +50,8 @@ def exact_entmax(logits, alpha):
     """Bisection with 400 bits. At alpha 10, even float64 cannot place the threshold."""
     with mpmath.workprec(400):
         scaled = [(alpha - 1) * (mpmath.mpf(float(z)) - float(max(logits))) for z in logits]
-        low, high = mpmath.mpf(-1), mpmath.mpf(0)
+        low = mpmath.mpf(-1)
+        high = mpmath.mpf(0)
         for _ in range(390):
             middle = (low + high) / 2
             weights = [max(z - middle, 0) ** (1 / mpmath.mpf(alpha - 1)) for z in scaled]
@@ -58,7 +60,8 @@ def exact_entmax(logits, alpha):
 
 
 def test_a_large_alpha_finds_a_key_at_the_edge_of_the_support():
-    logits, steep = np.array([-0.111, 0], np.float32), functools.partial(normalizers.entmax, alpha=10.0)
+    logits = np.array([-0.111, 0], np.float32)
+    steep = functools.partial(normalizers.entmax, alpha=10.0)
     assert steep(logits)[0] == pytest.approx(1 - 0.999 ** (1 / 9), rel=2e-3)
     slope = 0.999 ** (-8 / 9) * np.array([[1, -1], [-1, 1]])
     assert_allclose(jax.jacrev(steep)(logits), slope, rtol=1e-4)
@@ -89,7 +92,8 @@ def test_entmax_is_differentiable_in_alpha(alpha, float64):
 
 @pytest.mark.parametrize("index", range(3))
 def test_sparse_normalizers_match_the_entmax_package(index):
-    entmax, torch = pytest.importorskip("entmax"), pytest.importorskip("torch")
+    entmax = pytest.importorskip("entmax")
+    torch = pytest.importorskip("torch")
     theirs = [entmax.sparsemax, entmax.entmax15, functools.partial(entmax.entmax_bisect, alpha=1.3)][index]
     logits = torch.tensor(LOGITS, requires_grad=True)
     (theirs(logits) ** 2).sum().backward()

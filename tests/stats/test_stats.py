@@ -29,6 +29,10 @@ def test_the_first_causal_row_is_not_called_saturated():
 
 
 def test_concentration():
-    assert_allclose(
-        stats.concentration([np.ones(20), np.eye(20)[0], np.r_[3, 4, np.ones(18)]]), [0.1, 1, 25 / 43], 1e-6
-    )
+    row_norms = np.array([np.ones(20), np.eye(20)[0], np.r_[3, 4, np.ones(18)], np.zeros(20)])
+    assert_allclose(stats.concentration(row_norms), [0.1, 1, 25 / 43, 0], rtol=1e-6)
+
+
+def test_a_row_on_the_boundary_of_the_top_tenth_counts_in_part():
+    """The top tenth of 15 rows is one row and a half."""
+    assert_allclose(stats.concentration(np.r_[3, 4, np.ones(13)]), (16 + 9 / 2) / 38, rtol=1e-6)
