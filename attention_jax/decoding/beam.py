@@ -8,7 +8,7 @@ from jax import Array
 
 from attention_jax.nn import Sequences
 
-_CHUNK = 128
+_TOP_K_CHUNK = 128
 
 
 class Decodable(Protocol):
@@ -22,7 +22,7 @@ class Decodable(Protocol):
 
 
 class Settings(NamedTuple):
-    """A hypothesis scores its log-probability / length ** `length_penalty`, the end token counting in both."""
+    """How to search. A hypothesis scores log-probability / length ** `length_penalty`; its end token counts in both."""
 
     beam: int
     n_best: int
@@ -31,23 +31,30 @@ class Settings(NamedTuple):
 
 
 class Search(NamedTuple):
-    """B sentences with K live and K finished hypotheses each, best first. An absent hypothesis scores -inf."""
+    """The state of a search: B sentences, each with K live and K finished hypotheses of up to L tokens, best first.
+
+    A hypothesis that does not exist yet scores -inf.
+    """
 
     model_state: Any
-    last: Array  # [B,K]
-    live: Array  # [B,K,L]
-    log_probabilities: Array  # [B,K]
-    finished: Array  # [B,K,L]
-    scores: Array  # [B,K]
-    steps: Array  # [B]
-    limits: Array  # [B]
-    active: Array  # [B]
+    last: Array  # [B,K], the last token of each live hypothesis.
+    live: Array  # [B,K,L], the tokens of the live hypotheses.
+    log_probabilities: Array  # [B,K], of the live hypotheses.
+    finished: Array  # [B,K,L], the tokens of the finished hypotheses.
+    scores: Array  # [B,K], of the finished hypotheses.
+    steps: Array  # [B], how many tokens each sentence has written.
+    limits: Array  # [B], the most tokens that it may write.
+    active: Array  # [B], whether its search goes on.
 
 
 def begin(model: Decodable, source: Sequences, first: Array, limits: Array, beam: int, capacity: int) -> Search:
-    """`first` [B] is each decoder's first input, and `limits` [B] the most tokens that it may write."""
+    """Starts a search with one empty hypothesis for each sentence, and room for `capacity` tokens.
+
+    `first` [B] is each decoder's first input, and `limits` [B] the most tokens that it may write.
+    """
     shape = (len(first), beam)
-    absent, tokens = jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros((*shape, capacity), jnp.int32)
+    absent = jnp.full(shape, -jnp.inf, jnp.float32)
+    tokens = jnp.zeros((*shape, capacity), jnp.int32)
     return Search(
         model_state=model.start(source, beam, capacity),
         last=jnp.broadcast_to(first[:, None], shape),
@@ -62,70 +69,81 @@ def begin(model: Decodable, source: Sequences, first: Array, limits: Array, beam
 
 
 def advance(model: Decodable, search: Search, settings: Settings) -> Search:
-    """One more token for every active sentence."""
+    """Writes one more token for every active sentence."""
     batch, beam, capacity = search.live.shape
-    # Idle sentences are stepped too, for the sake of a fixed shape; their results are dropped.
+    # Idle sentences are stepped too, to keep the shapes fixed. Their results are dropped below.
     logits, state = model.step(search.model_state, search.last, jnp.where(search.active, search.steps, 0))
     totals, parents, tokens = _best_continuations(logits, search.log_probabilities, beam)
     at_step = jnp.arange(capacity)[None, None] == search.steps[:, None, None]
     candidates = jnp.where(at_step, tokens[..., None], _take(search.live, parents))
-    ends, steps = tokens == settings.end_id, search.steps + 1
+    ends = tokens == settings.end_id
+    steps = search.steps + 1
 
-    # Only an ending that would have stayed in the beam counts, which makes a beam of one greedy.
+    # An ending counts only if it is among the K best candidates. This makes a beam of one greedy.
     admitted = ends & (jnp.arange(tokens.shape[1])[None] < beam)
     ending_scores = jnp.where(admitted, totals / steps[:, None] ** settings.length_penalty, -jnp.inf)
     scores, kept = jax.lax.top_k(jnp.concatenate([search.scores, ending_scores.astype(jnp.float32)], axis=1), beam)
     finished = _take(jnp.concatenate([search.finished, candidates], axis=1), kept)
-    log_probabilities, going = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beam)
+    log_probabilities, continuing = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beam)
 
-    # Log-probabilities only fall, so a live hypothesis scores at most its present one over the greatest length.
-    hope = log_probabilities[:, 0] / search.limits**settings.length_penalty
+    # A log-probability can only fall, so no live hypothesis can score more than its present one at the greatest length.
+    best_possible_score = log_probabilities[:, 0] / search.limits**settings.length_penalty
     # That bound is loose. As in transformers, the search also ends once K finished hypotheses beat every live one.
-    in_reach = log_probabilities[:, 0] / steps**settings.length_penalty > scores[:, -1]
-    can_improve = ~ends[:, 0] if beam == 1 else in_reach & (hope > scores[:, settings.n_best - 1])
-    active = can_improve & (steps < jnp.minimum(search.limits, capacity))
-    moved = Search(
-        None,
-        _take(tokens, going),
-        _take(candidates, going),
-        log_probabilities,
-        finished,
-        scores,
-        steps,
-        search.limits,
-        active,
+    best_present_score = log_probabilities[:, 0] / steps**settings.length_penalty
+    if beam == 1:
+        can_improve = ~ends[:, 0]
+    else:
+        can_improve = (best_present_score > scores[:, -1]) & (best_possible_score > scores[:, settings.n_best - 1])
+    advanced = Search(
+        model_state=None,
+        last=_take(tokens, continuing),
+        live=_take(candidates, continuing),
+        log_probabilities=log_probabilities,
+        finished=finished,
+        scores=scores,
+        steps=steps,
+        limits=search.limits,
+        active=can_improve & (steps < jnp.minimum(search.limits, capacity)),
     )
-    moved = jax.tree.map(
+    advanced = jax.tree.map(
         lambda new, old: jnp.where(search.active.reshape((batch,) + (1,) * (new.ndim - 1)), new, old),
-        moved,
+        advanced,
         search._replace(model_state=None),
     )
-    return moved._replace(model_state=state if beam == 1 else model.reorder(state, _take(parents, going)))
+    return advanced._replace(model_state=state if beam == 1 else model.reorder(state, _take(parents, continuing)))
 
 
 def _best_continuations(logits: Array, log_probabilities: Array, beam: int) -> tuple[Array, Array, Array]:
-    """The 2K best (total, parent, token): at most K of them end, so that K can go on."""
+    """Returns the log-probability, parent and token of each sentence's 2K best candidates.
+
+    Each parent has one end token, so at most K candidates end and at least K can go on.
+    """
     batch, _, vocab_size = logits.shape
     per_parent = min(beam + 1, vocab_size)
     logits = logits.astype(jnp.float32).reshape(batch * beam, vocab_size)
     best, tokens = top_k(logits, per_parent)
-    normalizers = jnp.log(jnp.sum(jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True)), axis=-1, keepdims=True))
-    totals = log_probabilities.reshape(-1, 1) + (best - jnp.max(best, axis=-1, keepdims=True) - normalizers)
+    # `jax.nn.logsumexp` takes 1.2 times the CPU time of this line, for 128 rows of 8,000 logits.
+    log_sums = jnp.log(jnp.sum(jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True)), axis=-1, keepdims=True))
+    totals = log_probabilities.reshape(-1, 1) + (best - jnp.max(best, axis=-1, keepdims=True) - log_sums)
     totals, order = jax.lax.top_k(totals.reshape(batch, -1), beam * min(2, per_parent))
     return totals, order // per_parent, _take(tokens.reshape(batch, -1), order)
 
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
-    """`lax.top_k` of [rows, n], faster for a large n: the k largest entries lie in the k chunks with the largest."""
+    """Returns what `lax.top_k` does for [rows, n], but searches only the k chunks with the largest maxima."""
+    # For 128 rows and k = 5, `lax.top_k` takes 3.0 times the CPU time at n = 32,128, 1.1 times at 8,000, and the same
+    # at 2,560, below which it is used. For only 4 rows it takes 0.9 times, at n = 50,257.
     rows, size = x.shape
-    if size < 4 * k * _CHUNK:
+    if size < 4 * k * _TOP_K_CHUNK:
         return jax.lax.top_k(x, k)
-    chunks = jnp.pad(x, ((0, 0), (0, -size % _CHUNK)), constant_values=-jnp.inf).reshape(rows, -1, _CHUNK)
-    # In their own order, so that the first of equal entries still wins.
+    padded = jnp.pad(x, ((0, 0), (0, -size % _TOP_K_CHUNK)), constant_values=-jnp.inf)
+    chunks = padded.reshape(rows, -1, _TOP_K_CHUNK)
+    # The chosen chunks are put back in their own order, so that the first of equal entries still wins.
     chosen = jnp.sort(jax.lax.top_k(jnp.max(chunks, axis=-1), k)[1], axis=-1)
     best, places = jax.lax.top_k(_take(chunks, chosen).reshape(rows, -1), k)
-    return best, _take(chosen, places // _CHUNK) * _CHUNK + places % _CHUNK
+    return best, _take(chosen, places // _TOP_K_CHUNK) * _TOP_K_CHUNK + places % _TOP_K_CHUNK
 
 
 def _take(x: Array, indices: Array) -> Array:
+    """Returns x[b, indices[b, i]] for each b and i."""
     return jnp.take_along_axis(x, indices.reshape(indices.shape + (1,) * (x.ndim - 2)), axis=1)

@@ -15,13 +15,16 @@ from jax import Array
 from attention_jax.decoding import beam
 from attention_jax.nn import Sequences
 
-_MAX_SENTENCES, _MAX_HYPOTHESES, _MAX_SOURCE_TOKENS = 64, 128, 8192
+# The limits on the size of a pool.
+_MAX_SENTENCES = 64
+_MAX_HYPOTHESES = 128
+_MAX_SOURCE_TOKENS = 8192
 # Fewer source tokens than this are cheaper to pad than to compile a narrower shape for.
-_WORTH_A_SHAPE = 20_000
+_MIN_TOKENS_FOR_A_SHAPE = 20_000
 
 
 class Job(NamedTuple):
-    """The source's ids, the decoder's first input, and the most tokens to write."""
+    """A sentence to search: the source's ids, the decoder's first input, and the most tokens to write."""
 
     source: Sequence[int]
     first: int
@@ -29,7 +32,7 @@ class Job(NamedTuple):
 
 
 class Hypothesis(NamedTuple):
-    """`ids` includes the end token, if the hypothesis reached one."""
+    """A result of the search. `ids` includes the end token, if the hypothesis reached one."""
 
     ids: list[int]
     score: float
@@ -41,26 +44,32 @@ def search(
     settings: beam.Settings,
     on_done: Callable[[], object] = lambda: None,
 ) -> list[list[Hypothesis]]:
-    """Each job's best hypotheses, best first. Unfinished ones come after all that finished."""
+    """Returns each job's best hypotheses, best first. Unfinished ones come after all that finished."""
     results: dict[int, list[Hypothesis]] = {}
-    for group, width in _groups(jobs):
-        # Each step reads the whole cache, so the first attempt has room only for ordinary outputs.
-        most = max(jobs[index].limit for index in group)
-        for capacity in (min(_round_up(most, 8), width + width // 2 + 8), _round_up(most, 8)):
+    for group, width in _groups_by_width(jobs):
+        # Each step reads the whole cache, so the first attempt has room only for outputs of ordinary length. The jobs
+        # that outgrow it are searched again.
+        full_capacity = _round_up(max(jobs[index].limit for index in group), 8)
+        for capacity in (min(full_capacity, width + width // 2 + 8), full_capacity):
             waiting = {index: jobs[index] for index in group if index not in results}
-            for index, hypotheses in _run_pool(model, waiting, settings, width, capacity) if waiting else ():
+            if not waiting:
+                break
+            for index, hypotheses in _run_pool(model, waiting, settings, width, capacity):
                 results[index] = hypotheses
                 on_done()
     return [results[index] for index in range(len(jobs))]
 
 
-def _groups(jobs: Sequence[Job]) -> Iterator[tuple[list[int], int]]:
-    """Longest first, so that the pool drains on short sentences."""
+def _groups_by_width(jobs: Sequence[Job]) -> Iterator[tuple[list[int], int]]:
+    """Yields the indices of jobs with sources of similar length, and the width to pad those to.
+
+    The longest come first, so that a pool is half empty only while it finishes its shortest sentences.
+    """
     order = sorted(range(len(jobs)), key=lambda index: -len(jobs[index].source))
     while order:
         width = max(16, _round_up(len(jobs[order[0]].source), 8))
         count = sum(len(jobs[index].source) > width // 2 for index in order)
-        if width == 16 or (len(order) - count) * width < _WORTH_A_SHAPE:
+        if width == 16 or (len(order) - count) * width < _MIN_TOKENS_FOR_A_SHAPE:
             count = len(order)
         yield order[:count], width
         order = order[count:]
@@ -69,25 +78,30 @@ def _groups(jobs: Sequence[Job]) -> Iterator[tuple[list[int], int]]:
 def _run_pool(
     model: beam.Decodable, jobs: dict[int, Job], settings: beam.Settings, width: int, capacity: int
 ) -> Iterator[tuple[int, list[Hypothesis]]]:
-    most = min(_MAX_SENTENCES, _MAX_HYPOTHESES // settings.beam, _MAX_SOURCE_TOKENS // width, 2 * len(jobs) - 1)
-    size = 2 ** (max(1, most).bit_length() - 1)
-    intake = max(1, size // 8)
-    waiting, occupants, pool = list(jobs)[::-1], dict[int, int](), None
-    while waiting or occupants:
-        while waiting and size - len(occupants) >= intake:
-            rows = [row for row in range(size) if row not in occupants][:intake]
-            entering = [waiting.pop() for _ in range(min(intake, len(waiting)))]
-            occupants.update(zip(rows, entering, strict=False))
-            sources, first, limits = zip(
-                *[jobs[index] for index in entering], *[Job([], 0, 0)] * (intake - len(entering)), strict=True
-            )
-            arrays = Sequences.pad(sources, width), np.array(first, np.int32), np.array(limits, np.int32)
-            fresh = _begin(model, *arrays, settings.beam, capacity)
-            pool = _replace(_idle_pool(fresh, size) if pool is None else pool, fresh, np.array(rows, np.int32))
-        pool = _advance_until(model, pool, size - intake if waiting else 0, settings)
+    """Yields each job's index and hypotheses as it finishes. A job that outgrows `capacity` is left out."""
+    max_size = min(_MAX_SENTENCES, _MAX_HYPOTHESES // settings.beam, _MAX_SOURCE_TOKENS // width, 2 * len(jobs) - 1)
+    # The size is a power of two, so that few shapes are compiled.
+    size = 2 ** (max(1, max_size).bit_length() - 1)
+    refill_size = max(1, size // 8)
+    waiting = list(jobs)[::-1]
+    job_in_row: dict[int, int] = {}
+    pool = None
+    while waiting or job_in_row:
+        while waiting and size - len(job_in_row) >= refill_size:
+            rows = [row for row in range(size) if row not in job_in_row][:refill_size]
+            entering = [waiting.pop() for _ in range(min(refill_size, len(waiting)))]
+            job_in_row.update(zip(rows, entering, strict=False))
+            # Empty jobs fill up the last refill, so that it has the shape of the others.
+            refill = [jobs[index] for index in entering] + [Job([], 0, 0)] * (refill_size - len(entering))
+            sources = Sequences.pad([job.source for job in refill], width)
+            first = np.array([job.first for job in refill], np.int32)
+            limits = np.array([job.limit for job in refill], np.int32)
+            fresh = _begin(model, sources, first, limits, settings.beam, capacity)
+            pool = _replace_rows(_idle_pool(fresh, size) if pool is None else pool, fresh, np.array(rows, np.int32))
+        pool = _advance_until(model, pool, size - refill_size if waiting else 0, settings)
         state = jax.device_get(pool._replace(model_state=None))
-        for row in [row for row in occupants if not state.active[row]]:
-            index = occupants.pop(row)
+        for row in [row for row in job_in_row if not state.active[row]]:
+            index = job_in_row.pop(row)
             if state.steps[row] < capacity or state.limits[row] <= capacity:
                 yield index, _hypotheses(state, row, settings)
 
@@ -113,17 +127,18 @@ _begin = jax.jit(beam.begin, static_argnums=(4, 5))
 
 
 def _idle_pool(example: beam.Search, size: int) -> beam.Search:
-    # Made on the host, where there is nothing to compile.
+    # The zeros are made by NumPy, because `jnp.zeros` would compile a program for each shape.
     return jax.tree.map(lambda x: jax.device_put(np.zeros((size, *x.shape[1:]), x.dtype), may_alias=False), example)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _replace(pool: beam.Search, fresh: beam.Search, rows: Array) -> beam.Search:
+def _replace_rows(pool: beam.Search, fresh: beam.Search, rows: Array) -> beam.Search:
     return jax.tree.map(lambda old, new: old.at[rows].set(new), pool, fresh)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
 def _advance_until(model: beam.Decodable, pool: beam.Search, most_active: int, settings: beam.Settings) -> beam.Search:
+    """Steps the pool until at most `most_active` of its sentences are still active."""
     return jax.lax.while_loop(
         lambda pool: jnp.sum(pool.active) > most_active, lambda pool: beam.advance(model, pool, settings), pool
     )

@@ -22,7 +22,13 @@ _logger = logging.getLogger(__name__)
 
 
 class Translation(NamedTuple):
-    """`score` is log-probability / length ** length_penalty; `ids` includes the end token, if it was reached."""
+    """One result of a search.
+
+    Attributes:
+        text: The output, as one line.
+        score: Its log-probability / length ** length_penalty.
+        ids: Its tokens, with the end token if the search reached one.
+    """
 
     text: str
     score: float
@@ -31,9 +37,13 @@ class Translation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Translator:
-    """What `attention_jax.loading.load` returns. A decoder-only model continues each sentence.
+    """A model with its tokenizer, as `attention_jax.loading.load` returns it.
+
+    A model with an encoder translates each sentence, and a decoder-only model continues it.
 
     Attributes:
+        model: Predicts the tokens.
+        tokenizer: Turns text into the model's tokens, and back.
         max_length: The most tokens in a source, and in an output.
         truncate: Cut a longer source and warn, in place of raising.
     """
@@ -52,13 +62,17 @@ class Translator:
         prefix: str = "",
         max_tokens: int | None = None,
     ) -> list[str]:
-        """One line of text for each sentence, in order. A blank sentence gives a blank line.
+        """Finds the best translation of each sentence by beam search.
 
         Args:
+            sentences: The sources.
             beam: Hypotheses kept at each step; 1 is greedy search.
             length_penalty: Hypotheses are ranked by log-probability / length ** length_penalty.
             prefix: Put before each sentence, such as T5's "translate English to French: ".
             max_tokens: The most tokens to write: by default twice the source's plus 10, or 32 for a continuation.
+
+        Returns:
+            One line of text for each sentence, in order. A blank sentence gives a blank line.
         """
         found = self.n_best(
             sentences, 1, beam=beam, length_penalty=length_penalty, prefix=prefix, max_tokens=max_tokens
@@ -75,7 +89,19 @@ class Translator:
         prefix: str = "",
         max_tokens: int | None = None,
     ) -> list[list[Translation]]:
-        """Up to `n` translations of each sentence, best first. The options are those of `translate`."""
+        """Finds several translations of each sentence by beam search.
+
+        Args:
+            sentences: The sources.
+            n: The most translations to return for a sentence, from 1 to `beam`.
+            beam: As in `translate`.
+            length_penalty: As in `translate`.
+            prefix: As in `translate`.
+            max_tokens: As in `translate`.
+
+        Returns:
+            Each sentence's translations, best first. Those that reached no end token come after those that did.
+        """
         if isinstance(sentences, str):
             raise TypeError("sentences is one string but must be a list of them")
         if not 1 <= beam <= MAX_BEAM:
@@ -97,7 +123,15 @@ class Translator:
         return results
 
     def encode(self, sentence: str, *, line: int = 1) -> list[int]:
-        """The ids that the model reads for a source. `line` is for messages."""
+        """Tokenizes a source. One over `max_length` is cut or refused, as `truncate` says.
+
+        Args:
+            sentence: The source.
+            line: The line number to name in a warning or an error.
+
+        Returns:
+            The ids that the model reads.
+        """
         most_characters = _CHARACTERS_PER_TOKEN * self.max_length
         sentence = sentence if len(sentence) <= most_characters else tidy(sentence)
         (ids,) = self.tokenizer.encode([sentence[:most_characters]])
@@ -106,6 +140,7 @@ class Translator:
         if not self.truncate:
             raise InputError(f"line {line} is longer than the model's limit of {self.max_length} tokens")
         _logger.warning("Line %d is over the limit of %d tokens; only its start is read", line, self.max_length)
+        # The last token is kept, since it is usually the end token.
         return ids[:-1][: self.max_length - 1] + ids[-1:]
 
     def _job(self, ids: list[int], max_tokens: int | None, line: int) -> pool.Job:

@@ -16,17 +16,19 @@ from attention_jax.nn.layers import Dense, Norm, dropout, look_up, normal_param,
 from attention_jax.nn.sequences import check_indices
 
 
-class View(NamedTuple):
-    """Where a stack's tokens lie and what they may see. `slots` says where a cache stores them."""
+class TokenLayout(NamedTuple):
+    """Where a stack's tokens lie and what they may see."""
 
-    positions: Array
-    is_real: Array | None
-    mask: Array
-    memory_mask: Array | None = None
-    slots: Array | None = None
+    positions: Array  # [B,T]
+    is_real: Array | None  # [B,T], False at padding.
+    mask: Array  # For self-attention.
+    memory_mask: Array | None = None  # For cross-attention.
+    slots: Array | None = None  # [B,T], where a cache stores each token.
 
 
 class Mlp(nnx.Module):
+    """The feed-forward layer: down(activation(up(x))), or down(activation(up(x)) · linear(x)) if it is gated."""
+
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs):
         dense = functools.partial(Dense, use_bias=config.use_bias, rngs=rngs)
         self.activation = config.activation
@@ -53,7 +55,8 @@ class Block(nnx.Module):
             use_bias=config.use_bias,
             rngs=rngs,
         )
-        self.config, self.is_causal = config, is_causal
+        self.config = config
+        self.is_causal = is_causal
         self.self_attention = attention(rotary=config.positions == "rotary")
         self.self_attention_norm = _norm(config)
         self.cross_attention = attention(memory_dim=config.width) if has_memory else None
@@ -64,24 +67,30 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Array,
-        view: View,
+        layout: TokenLayout,
         bias: Array | None,
         memory: Memory | None,
         cache: Cache | None,
         rngs: Sequence[Array | None],
     ) -> tuple[Array, Cache | None]:
+        """Returns the new residual stream, and the cache with these tokens written into it.
+
+        The first five `rngs` are the dropout keys of the self-attention weights and output, the cross-attention
+        weights and output, and the feed-forward output.
+        """
+
         def attend_to_self(y: Array) -> Array:
             nonlocal cache
-            if cache is not None and view.slots is not None:
-                cache = cache.write(self.self_attention.project_memory(y, view.positions), view.slots)
+            if cache is not None and layout.slots is not None:
+                cache = cache.write(self.self_attention.project_memory(y, layout.positions), layout.slots)
             return self.self_attention(
                 y,
                 None if cache is None else cache.read(),
-                positions=view.positions,
-                mask=view.mask,
+                positions=layout.positions,
+                mask=layout.mask,
                 bias=bias,
                 is_causal=self.is_causal,
-                is_real=view.is_real,
+                is_real=layout.is_real,
                 rng=rngs[0],
             )
 
@@ -90,9 +99,9 @@ class Block(nnx.Module):
             attend_to_memory = functools.partial(
                 self.cross_attention,
                 memory=memory,
-                positions=view.positions,
-                mask=view.memory_mask,
-                is_real=view.is_real,
+                positions=layout.positions,
+                mask=layout.memory_mask,
+                is_real=layout.is_real,
                 rng=rngs[2],
             )
             x = self._residual(x, attend_to_memory, self.cross_attention_norm, rngs[3])
@@ -110,43 +119,51 @@ class Stack(nnx.Module):
     _RNGS_PER_BLOCK = 5
 
     def __init__(self, config: ModelConfig, layers: int, *, is_causal: bool, has_memory: bool, rngs: nnx.Rngs):
-        self.config, self.is_causal = config, is_causal
+        self.config = config
+        self.is_causal = is_causal
         self.blocks = nnx.List(
             [Block(config, is_causal=is_causal, has_memory=has_memory, rngs=rngs) for _ in range(layers)]
         )
         self.final_norm = _norm(config) if config.norm_position == "pre" else None
-        tables = {
+        table_shapes = {
             "learned": (config.max_positions, config.width),
             "t5": (config.relative_buckets, config.num_heads),
         }
-        self.position_table = normal_param(tables[config.positions], 0.5, rngs) if config.positions in tables else None
+        table_shape = table_shapes.get(config.positions)
+        self.position_table = None if table_shape is None else normal_param(table_shape, 0.5, rngs)
 
     def project_memory(self, encoded: Array, positions: Array) -> list[Memory]:
+        """Returns the encoder's output as the keys and values of each block's cross-attention."""
         layers = (block.cross_attention for block in self.blocks)
         return [layer.project_memory(encoded, positions) for layer in layers if layer is not None]
 
     def __call__(
         self,
         embedded: Array,
-        view: View,
+        layout: TokenLayout,
         *,
         memories: Sequence[Memory] = (),
         caches: Sequence[Cache] = (),
         rng: Array | None = None,
     ) -> tuple[Array, list[Cache]]:
-        """[B,T,width] -> the same, and the caches with these tokens written into them."""
-        key_positions = view.positions
+        """Returns the hidden states [B,T,width], and the caches with these tokens written into them."""
+        key_positions = layout.positions
         if caches:
-            key_positions = caches[0].positions.at[jnp.arange(len(embedded))[:, None], view.slots].set(view.positions)
-        bias = self._relative_bias(view.positions, key_positions)
+            rows = jnp.arange(len(embedded))[:, None]
+            key_positions = caches[0].positions.at[rows, layout.slots].set(layout.positions)
+        bias = self._relative_bias(layout.positions, key_positions)
         rngs = split_rng(rng, 1 + self._RNGS_PER_BLOCK * len(self.blocks))
-        x = dropout(self._add_positions(embedded, view.positions), self.config.dropout, rngs.pop())
+        x = dropout(self._add_positions(embedded, layout.positions), self.config.dropout, rngs.pop())
         written = []
         for i, block in enumerate(self.blocks):
-            memory, cache = memories[i] if memories else None, caches[i] if caches else None
-            x, cache = block(x, view, bias, memory, cache, rngs[self._RNGS_PER_BLOCK * i :])
-            written += [] if cache is None else [cache]
-        return x if self.final_norm is None else self.final_norm(x), written
+            memory = memories[i] if memories else None
+            cache = caches[i] if caches else None
+            x, cache = block(x, layout, bias, memory, cache, rngs[self._RNGS_PER_BLOCK * i :])
+            if cache is not None:
+                written.append(cache)
+        if self.final_norm is not None:
+            x = self.final_norm(x)
+        return x, written
 
     def _add_positions(self, x: Array, positions: Array) -> Array:
         config = self.config

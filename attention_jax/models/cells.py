@@ -9,7 +9,7 @@ from attention_jax.models.config import ModelConfig
 from attention_jax.nn import Sequences
 from attention_jax.nn.layers import Dense, dropout, split_rng
 
-# The output first, then an LSTM's memory.
+# A cell's state is its output, followed in an LSTM by its memory.
 CellState = tuple[Array, ...]
 
 
@@ -21,7 +21,8 @@ class Cell(nnx.Module):
     """
 
     def __init__(self, kind: str, in_dim: int, size: int, *, rngs: nnx.Rngs):
-        self.kind, self.size = kind, size
+        self.kind = kind
+        self.size = size
         self.gate_dim = size * {"plain": 1, "gru": 3, "lstm": 4}[kind]
         self.input = Dense(in_dim, self.gate_dim, use_bias=True, rngs=rngs)
         self.recurrent = Dense(size, self.gate_dim, rngs=rngs)
@@ -30,20 +31,23 @@ class Cell(nnx.Module):
         return (output, jnp.zeros_like(output)) if self.kind == "lstm" else (output,)
 
     def __call__(self, state: CellState, projected: Array) -> CellState:
+        """Returns the state after one step. `projected` is `self.input` of that step's input."""
         recurrent = self.recurrent(state[0])
         if self.kind == "plain":
             return (jnp.tanh(projected + recurrent),)
         if self.kind == "gru":
-            new, old = jnp.split(projected, 3, axis=-1), jnp.split(recurrent, 3, axis=-1)
-            reset, update = _sigmoid(new[0] + old[0]), _sigmoid(new[1] + old[1])
-            candidate = jnp.tanh(new[2] + reset * old[2])
+            from_input = jnp.split(projected, 3, axis=-1)
+            from_state = jnp.split(recurrent, 3, axis=-1)
+            reset = _sigmoid(from_input[0] + from_state[0])
+            update = _sigmoid(from_input[1] + from_state[1])
+            candidate = jnp.tanh(from_input[2] + reset * from_state[2])
             return (candidate + update * (state[0] - candidate),)
         write, forget, candidate, read = jnp.split(projected + recurrent, 4, axis=-1)
         memory = _sigmoid(forget + 1) * state[1] + _sigmoid(write) * jnp.tanh(candidate)
         return _sigmoid(read) * jnp.tanh(memory), memory
 
     def scan(self, inputs: Array, is_real: Array, *, reverse: bool) -> tuple[Array, Array]:
-        """[B,S,D] -> outputs [B,S,size] and the last one. The state passes over padding unchanged."""
+        """Reads inputs [B,S,D], and returns the outputs [B,S,size] and the last one. Padding leaves the state as is."""
 
         def advance(state: CellState, step: tuple[Array, Array]) -> tuple[CellState, Array]:
             projected, real = step
@@ -51,7 +55,7 @@ class Cell(nnx.Module):
             return state, state[0]
 
         projected = self.input(inputs.swapaxes(0, 1))
-        # Made from the inputs, the first state is sharded as they are.
+        # The first state is made from the inputs so that it is sharded as they are.
         initial = self.initial_state(jnp.zeros_like(projected[0, :, : self.size]))
         steps = (projected, jnp.asarray(is_real).T[..., None])
         last, outputs = jax.lax.scan(advance, initial, steps, reverse=reverse)
@@ -59,6 +63,8 @@ class Cell(nnx.Module):
 
 
 class RecurrentEncoder(nnx.Module):
+    """Layers of cells. A bidirectional layer has a cell for each direction, and joins their outputs."""
+
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs):
         self.config = config
         directions = 2 if config.bidirectional else 1
@@ -72,10 +78,13 @@ class RecurrentEncoder(nnx.Module):
         """Returns a state for each token, [B,S,width] and in the source's order, and the last state, [B,width]."""
         for cells, layer_rng in zip(self.layers, split_rng(rng, len(self.layers)), strict=True):
             x = dropout(x, self.config.dropout, layer_rng)
-            # Reading a reversed source forward is reading the source backward.
+            # With `reverse_source` the first cell scans backward, which equals scanning a reversed source forward.
             reverses = (self.config.reverse_source, not self.config.reverse_source)
-            passes = [cell.scan(x, source.is_real, reverse=reverse) for cell, reverse in zip(cells, reverses)]  # noqa: B905
-            x, last = (jnp.concatenate(parts, axis=-1) for parts in zip(*passes, strict=True))
+            passes = [
+                cell.scan(x, source.is_real, reverse=reverse) for cell, reverse in zip(cells, reverses, strict=False)
+            ]
+            x = jnp.concatenate([outputs for outputs, _ in passes], axis=-1)
+            last = jnp.concatenate([last_output for _, last_output in passes], axis=-1)
         return x, last
 
 

@@ -10,7 +10,9 @@ RECURRENT = ("rnn_none", "rnn_bahdanau", "rnn_luong")
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """The architecture. A family ignores the other family's settings, so that `architecture` can change alone.
+    """A model's architecture.
+
+    The Transformer and the recurrent models ignore each other's settings, so that `architecture` can change alone.
 
     Attributes:
         architecture: "transformer", "rnn_none" (a fixed vector), "rnn_bahdanau" or "rnn_luong".
@@ -40,6 +42,14 @@ class ModelConfig:
         embedding_dim: Recurrent: the embedding size; by default the width.
         bidirectional: Recurrent: read the source both ways, with half the width each.
         reverse_source: Recurrent: read the source backward (Sutskever et al. 2014).
+
+    References:
+        "transformer": Vaswani et al. 2017, https://arxiv.org/abs/1706.03762
+        "rnn_none": Cho et al. 2014, https://arxiv.org/abs/1406.1078
+        "rnn_bahdanau": Bahdanau et al. 2015, https://arxiv.org/abs/1409.0473
+        "rnn_luong": Luong et al. 2015, https://arxiv.org/abs/1508.04025
+        Sutskever et al. 2014, https://arxiv.org/abs/1409.3215
+        Shazeer 2020, https://arxiv.org/abs/2002.05202
     """
 
     architecture: str = "transformer"
@@ -110,20 +120,25 @@ class ModelConfig:
 
     @property
     def is_recurrent(self) -> bool:
+        """Whether the architecture is one of the three recurrent ones."""
         return self.architecture in RECURRENT
 
     @property
     def has_attention(self) -> bool:
+        """Whether the model has an attention layer, as all but "rnn_none" do."""
         return self.architecture != "rnn_none"
 
     @property
     def is_decoder_only(self) -> bool:
+        """Whether the model has no encoder."""
         return self.encoder_layers == 0
 
     @property
     def head_size(self) -> int:
+        """The size of a head: a Transformer's `head_dim` if it is set, and otherwise width / num_heads."""
         return (None if self.is_recurrent else self.head_dim) or self.width // self.num_heads
 
     @property
     def embedding_size(self) -> int:
+        """The size of an embedding: a recurrent model's `embedding_dim` if it is set, and otherwise the width."""
         return (self.embedding_dim if self.is_recurrent else None) or self.width

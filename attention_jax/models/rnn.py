@@ -21,20 +21,31 @@ from attention_jax.nn.layers import Dense, dropout, split_rng
 
 
 class _Encoded(NamedTuple):
-    summary: Array  # [B,1,width]
+    """What the decoder reads from the source. It is the same at every step."""
+
+    summary: Array  # [B,1,width], the encoder's last state.
     memory: Memory | None
     mask: Array
 
 
 class _Carry(NamedTuple):
+    """What one decoder step hands to the next."""
+
     cells: list[CellState]  # Each array is [B,K,width].
-    attentional: Array | None
+    attentional: Array | None  # Luong's attentional state, [B,K,embedding size].
 
 
 class RecurrentModel(SequenceModel):
+    """A recurrent encoder and decoder.
+
+    `bridge` turns the encoder's last state into the decoder's first. `feed` projects the context, or Luong's
+    attentional state, into the first cell's gates. `readout` makes the features that the output layer reads.
+    """
+
     def __init__(self, config: ModelConfig, vocab_size: int, *, rngs: nnx.Rngs):
         super().__init__(config, vocab_size, rngs=rngs)
-        width, embedding = config.width, config.embedding_size
+        width = config.width
+        embedding = config.embedding_size
         self.is_luong = config.architecture == "rnn_luong"
         self.encoder = RecurrentEncoder(config, rngs=rngs)
         self.bridge = Dense(width, width * config.decoder_layers, use_bias=True, rngs=rngs)
@@ -53,6 +64,7 @@ class RecurrentModel(SequenceModel):
         source_rng, input_rng, scan_rng, output_rng = split_rng(rng, 4)
         encoded, carry = self._encode(source, 1, source_rng)
         embedded = dropout(self._embed(inputs.ids, inputs.perturbation), self.config.dropout, input_rng)
+        # The scan takes time first, and each step has one hypothesis: [B,T,...] -> [T,B,1,...].
         embedded, positions, is_real = (
             jnp.swapaxes(x, 0, 1)[:, :, None] for x in (embedded, inputs.positions, inputs.is_real)
         )
@@ -68,12 +80,14 @@ class RecurrentModel(SequenceModel):
         self, state: tuple[_Encoded, _Carry], tokens: Array, steps: Array
     ) -> tuple[Array, tuple[_Encoded, _Carry]]:
         encoded, carry = state
-        embedded, positions = self._embed(tokens), jnp.broadcast_to(steps[:, None], tokens.shape)
+        embedded = self._embed(tokens)
+        positions = jnp.broadcast_to(steps[:, None], tokens.shape)
         carry, outputs = self._advance(encoded, carry, self.cells[0].input(embedded), positions, None, None)
         return self.logits(self._read_out(outputs, embedded)), (encoded, carry)
 
     def reorder(self, state: tuple[_Encoded, _Carry], parents: Array) -> tuple[_Encoded, _Carry]:
-        return state[0], jax.tree.map(lambda x: jnp.take_along_axis(x, parents[..., None], axis=1), state[1])
+        encoded, carry = state
+        return encoded, jax.tree.map(lambda x: jnp.take_along_axis(x, parents[..., None], axis=1), carry)
 
     def _embed(self, ids: Array, perturbation: Array | None = None) -> Array:
         return self.embed(ids, perturbation) * self.config.embedding_size**0.5
@@ -90,7 +104,7 @@ class RecurrentModel(SequenceModel):
         cells = [cell.initial_state(output) for cell, output in zip(self.cells, outputs, strict=True)]
         attentional = None
         if self.is_luong:
-            # Made from the state, it is sharded as the batch is.
+            # These zeros are made from the state so that they are sharded as the batch is.
             attentional = jnp.zeros_like(initial[..., :1]) + jnp.zeros((1, 1, self.config.embedding_size), last.dtype)
         return _Encoded(last[:, None], memory, masks.padding(source.is_real)), _Carry(cells, attentional)
 
@@ -103,7 +117,10 @@ class RecurrentModel(SequenceModel):
         is_real: Array | None,
         rngs: Array | None,
     ) -> tuple[_Carry, list[Array]]:
-        """One step for K hypotheses, which are K queries on the same memory."""
+        """Takes one step for K hypotheses, which are K queries on the same memory.
+
+        Returns the new carry, and the arrays that `_read_out` needs.
+        """
 
         def rng(index: int) -> Array | None:
             return None if rngs is None else rngs[index]
@@ -115,14 +132,15 @@ class RecurrentModel(SequenceModel):
                 query, encoded.memory, positions=positions, mask=encoded.mask, is_real=is_real, rng=rng(0)
             )
 
-        fed = context_for(carry.cells[-1][0]) if carry.attentional is None else carry.attentional
-        cells = [self.cells[0](carry.cells[0], projected + self.feed(fed))]
+        extra_input = context_for(carry.cells[-1][0]) if carry.attentional is None else carry.attentional
+        cells = [self.cells[0](carry.cells[0], projected + self.feed(extra_input))]
         for index in range(1, len(self.cells)):
-            cell, below = self.cells[index], dropout(cells[-1][0], self.config.dropout, rng(index))
+            cell = self.cells[index]
+            below = dropout(cells[-1][0], self.config.dropout, rng(index))
             cells.append(cell(carry.cells[index], cell.input(below)))
         output = cells[-1][0]
         if not self.is_luong:
-            return _Carry(cells, None), [output, fed]
+            return _Carry(cells, None), [output, extra_input]
         attentional = jnp.tanh(self.readout(jnp.concatenate([output, context_for(output)], axis=-1)))
         return _Carry(cells, attentional), [attentional]
 

@@ -1,4 +1,7 @@
-"""What the trainer, the decoder and the analyses ask of a model."""
+"""The interface that every model gives to training, decoding and analysis, and the names of a model's parameters.
+
+Axes: `B` sentences, `T` tokens, `K` hypotheses for each sentence, `E` the embedding size, `V` the vocabulary size.
+"""
 
 import abc
 from typing import Any
@@ -7,65 +10,148 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import Float, Integer, PRNGKeyArray
 
 from attention_jax._core.conventions import widen
 from attention_jax.models.config import ModelConfig
 from attention_jax.nn import Sequences
 from attention_jax.nn.layers import look_up, normal_param
-from attention_jax.nn.sequences import check_indices
+from attention_jax.nn.sequences import AnyArray, check_indices
 
 
 class SequenceModel(nnx.Module):
-    """A model of target tokens given source tokens, over one shared vocabulary.
+    """A model of target tokens given source tokens, over one shared vocabulary. `models.build` makes one.
 
-    Decoding keeps K hypotheses for each of B sentences. Every array in a decoding state has B as its first axis.
+    This class holds the embeddings and the output layer. A subclass gives `features` for the full pass, and `start`,
+    `step` and `reorder` for decoding. Every array in a decoding state has B as its first axis.
+
+    Args:
+        config: The architecture.
+        vocab_size: The number of tokens, V.
+        rngs: The source of the initial parameters.
     """
 
     def __init__(self, config: ModelConfig, vocab_size: int, *, rngs: nnx.Rngs):
-        self.config, self.vocab_size = config, vocab_size
-        shape, std = (vocab_size, config.embedding_size), config.embedding_size**-0.5
+        self.config = config
+        self.vocab_size = vocab_size
+        shape = (vocab_size, config.embedding_size)
+        std = config.embedding_size**-0.5
         self.embedding = normal_param(shape, std, rngs)
         self.unembedding = None if config.tie_embeddings else normal_param(shape, std, rngs)
 
-    def __call__(self, source: Sequences | None, inputs: Sequences, *, rng: Array | None = None) -> Array:
-        """Logits [B,T,V] of the token after each of the decoder's `inputs`. Dropout is on only with an `rng`.
+    def __call__(
+        self, source: Sequences | None, inputs: Sequences, *, rng: PRNGKeyArray | None = None
+    ) -> Float[Array, "B T V"]:
+        """Predicts the token that follows each of the decoder's inputs.
 
-        A decoder-only model takes `source=None`.
+        Args:
+            source: The encoder's tokens, or None for a decoder-only model.
+            inputs: The decoder's tokens, usually `targets.shift_right(start_id)`.
+            rng: The key for dropout, which is off without one.
+
+        Returns:
+            The logits, in float32 or wider.
         """
         return self.logits(self.features(source, inputs, rng=rng))
 
-    def logits(self, features: Array) -> Array:
-        table = self.output_table()
-        flat = jnp.einsum("td,vd->tv", features.reshape(-1, features.shape[-1]), table)
-        return widen(flat).reshape(*features.shape[:-1], len(table))
+    def embed(
+        self, ids: Integer[AnyArray, "*B"], perturbation: Float[AnyArray, "..."] | None = None
+    ) -> Float[Array, "*B E"]:
+        """Looks tokens up in the embedding table.
 
-    def output_table(self) -> Array:
-        return (self.embedding if self.unembedding is None else self.unembedding)[...]
+        Args:
+            ids: The tokens. One outside the vocabulary raises an error or, under `jit`, gives NaN.
+            perturbation: Added to the embeddings, to whose shape it must broadcast.
 
-    def embed(self, ids: Array, perturbation: Array | None = None) -> Array:
+        Returns:
+            The embeddings, not yet scaled and without position encodings.
+        """
         check_indices("token id", ids, self.vocab_size, "the vocabulary size")
         embedded = look_up(self.embedding, ids)
         return embedded if perturbation is None else embedded + perturbation
 
     @abc.abstractmethod
-    def features(self, source: Sequences | None, inputs: Sequences, *, rng: Array | None = None) -> Array:
-        """What the output layer reads, [B,T,embedding size]."""
+    def features(
+        self, source: Sequences | None, inputs: Sequences, *, rng: PRNGKeyArray | None = None
+    ) -> Float[Array, "B T E"]:
+        """Runs the model up to its output layer.
+
+        Args:
+            source: The encoder's tokens, or None for a decoder-only model.
+            inputs: The decoder's tokens.
+            rng: The key for dropout, which is off without one.
+
+        Returns:
+            The vectors that `logits` reads.
+        """
+
+    def logits(self, features: Float[AnyArray, "*B E"]) -> Float[Array, "*B V"]:
+        """Applies the output layer.
+
+        Args:
+            features: What `features` returned, or any part of it.
+
+        Returns:
+            The logits, in float32 or wider.
+        """
+        table = self.output_table()
+        flat = jnp.einsum("td,vd->tv", features.reshape(-1, features.shape[-1]), table)
+        return widen(flat).reshape(*features.shape[:-1], len(table))
+
+    def output_table(self) -> Float[AnyArray, "V E"]:
+        """Gives the weights of the output layer.
+
+        Returns:
+            A row for each token. With tied embeddings, this is the embedding table.
+        """
+        return (self.embedding if self.unembedding is None else self.unembedding)[...]
 
     @abc.abstractmethod
     def start(self, source: Sequences, beams: int, max_steps: int) -> Any:
-        """Reads the source, and returns a decoding state with room for `max_steps` steps."""
+        """Reads the source, to begin decoding.
+
+        Args:
+            source: The encoder's tokens or, for a decoder-only model, the prompt.
+            beams: The number of hypotheses for each sentence, K.
+            max_steps: The most steps that the state must have room for.
+
+        Returns:
+            A decoding state for `step` and `reorder`.
+        """
 
     @abc.abstractmethod
-    def step(self, state: Any, tokens: Array, steps: Array) -> tuple[Array, Any]:
-        """Feeds tokens [B,K], each sentence having taken `steps` [B] steps; returns logits [B,K,V] and the state."""
+    def step(
+        self, state: Any, tokens: Integer[AnyArray, "B K"], steps: Integer[AnyArray, " B"]
+    ) -> tuple[Float[Array, "B K V"], Any]:
+        """Feeds one token to each hypothesis.
+
+        Args:
+            state: The decoding state.
+            tokens: The last token of each hypothesis.
+            steps: How many steps each sentence has taken so far.
+
+        Returns:
+            The logits of the next token, and the new state.
+        """
 
     @abc.abstractmethod
-    def reorder(self, state: Any, parents: Array) -> Any:
-        """Lets hypothesis k of each sentence continue from its hypothesis `parents[b, k]`."""
+    def reorder(self, state: Any, parents: Integer[AnyArray, "B K"]) -> Any:
+        """Chooses which hypotheses go on.
+
+        Args:
+            state: The decoding state.
+            parents: Hypothesis k of sentence b continues from its hypothesis `parents[b, k]`.
+
+        Returns:
+            The new state.
+        """
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """Names such as "encoder.blocks.0.mlp.up.kernel", which do not depend on how Flax wraps a parameter."""
+    """Returns each array of a model, or of a tree of its shape, by a name such as "encoder.blocks.0.mlp.up.kernel".
+
+    The names do not depend on how Flax wraps a parameter, so checkpoints use them as keys.
+    """
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)

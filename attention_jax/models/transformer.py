@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from attention_jax import masks
-from attention_jax.models.blocks import Stack, View
+from attention_jax.models.blocks import Stack, TokenLayout
 from attention_jax.models.config import ModelConfig
 from attention_jax.models.sequence_model import SequenceModel
 from attention_jax.nn import Cache, Memory, Sequences
@@ -15,19 +15,22 @@ from attention_jax.nn.layers import split_rng
 
 
 class _State(NamedTuple):
-    """A sentence's hypotheses share one cache and act as K queries on it, each seeing only its own ancestors.
+    """The decoding state.
 
+    A sentence's hypotheses share one cache and act as K queries on it, each seeing only its own ancestors.
     Reordering a beam therefore moves a small mask, and never a key or a value.
     """
 
-    caches: list[Cache]
-    ancestry: Array  # [B,K,slots]
-    memories: list[Cache]
+    caches: list[Cache]  # Each decoder block's self-attention keys and values.
+    ancestry: Array  # [B,K,slots], True at the slots that hold a hypothesis's own tokens.
+    memories: list[Cache]  # Each decoder block's cross-attention keys and values.
     memory_mask: Array | None
     first_slot: Array  # [B]; the slots before it hold a decoder-only model's prompt.
 
 
 class Transformer(SequenceModel):
+    """A decoder stack and, unless the config has no encoder layers, an encoder stack."""
+
     def __init__(self, config: ModelConfig, vocab_size: int, *, rngs: nnx.Rngs):
         super().__init__(config, vocab_size, rngs=rngs)
         has_encoder = not config.is_decoder_only
@@ -40,37 +43,41 @@ class Transformer(SequenceModel):
         if (source is None) != (self.encoder is None):
             raise ValueError("source must be None for a decoder-only model, and only then")
         encoder_rng, decoder_rng = split_rng(rng, 2)
-        view = _view(inputs)._replace(memory_mask=None if source is None else source.visible_to(inputs))
+        layout = _layout_of(inputs)._replace(memory_mask=None if source is None else source.visible_to(inputs))
         memories = [] if source is None else self._encode(source, encoder_rng)
         embedded = self.embed(inputs.ids, inputs.perturbation)
-        return self._scale_output(self.decoder(embedded, view, memories=memories, rng=decoder_rng)[0])
+        hidden, _ = self.decoder(embedded, layout, memories=memories, rng=decoder_rng)
+        return self._scale_output(hidden)
 
     def start(self, source: Sequences, beams: int, max_steps: int) -> _State:
-        config, (batch, length) = self.config, source.ids.shape
-        prompt_slots = length if self.encoder is None else 0
-        slots = prompt_slots + beams * max_steps
-        sizes = (batch, slots, config.key_heads or config.num_heads, config.head_size)
+        config = self.config
+        batch, length = source.ids.shape
+        prompt_length = length if self.encoder is None else 0
+        capacity = prompt_length + beams * max_steps
+        sizes = (batch, capacity, config.key_heads or config.num_heads, config.head_size)
         caches = [Cache.empty(*sizes, self.embedding[...].dtype) for _ in self.decoder.blocks]
         if self.encoder is not None:
-            ancestry, first_slot = jnp.zeros((batch, beams, slots), bool), jnp.zeros(batch, jnp.int32)
+            ancestry = jnp.zeros((batch, beams, capacity), bool)
+            first_slot = jnp.zeros(batch, jnp.int32)
             memories = [Cache.holding(memory) for memory in self._encode(source, None)]
             return _State(caches, ancestry, memories, masks.padding(source.is_real), first_slot)
-        filled = jnp.pad(source.is_real, ((0, 0), (0, slots - length)))
-        prompt = jnp.broadcast_to(jnp.arange(length), (batch, length))
-        view = View(source.positions, source.is_real, masks.padding(filled), slots=prompt)
-        _, caches = self.decoder(self.embed(source.ids), view, caches=caches)
-        ancestry = jnp.broadcast_to(filled[:, None], (batch, beams, slots))
+        # A decoder-only model writes its prompt into the first slots, which every hypothesis sees.
+        is_filled = jnp.pad(source.is_real, ((0, 0), (0, capacity - length)))
+        prompt_slots = jnp.broadcast_to(jnp.arange(length), (batch, length))
+        layout = TokenLayout(source.positions, source.is_real, masks.padding(is_filled), slots=prompt_slots)
+        _, caches = self.decoder(self.embed(source.ids), layout, caches=caches)
+        ancestry = jnp.broadcast_to(is_filled[:, None], (batch, beams, capacity))
         return _State(caches, ancestry, [], None, jnp.sum(source.is_real, axis=-1, dtype=jnp.int32))
 
     def step(self, state: _State, tokens: Array, steps: Array) -> tuple[Array, _State]:
         beams, capacity = state.ancestry.shape[1:]
         slots = (state.first_slot + steps * beams)[:, None] + jnp.arange(beams)[None]
-        # A slot past the end stays visible as the last one, so that the cache's overflow signal gets through.
+        # The cache answers a write past its end with NaN in its last slot, which must be visible to reach the logits.
         ancestry = state.ancestry | (jnp.arange(capacity)[None, None] == jnp.minimum(slots, capacity - 1)[..., None])
         positions = jnp.broadcast_to((state.first_slot + steps)[:, None], tokens.shape)
-        view = View(positions, None, ancestry[:, None], state.memory_mask, slots)
+        layout = TokenLayout(positions, None, ancestry[:, None], state.memory_mask, slots)
         memories = [memory.read() for memory in state.memories]
-        hidden, caches = self.decoder(self.embed(tokens), view, memories=memories, caches=state.caches)
+        hidden, caches = self.decoder(self.embed(tokens), layout, memories=memories, caches=state.caches)
         return self.logits(self._scale_output(hidden)), state._replace(caches=caches, ancestry=ancestry)
 
     def reorder(self, state: _State, parents: Array) -> _State:
@@ -78,12 +85,12 @@ class Transformer(SequenceModel):
 
     def _encode(self, source: Sequences, rng: Array | None) -> list[Memory]:
         assert self.encoder is not None
-        encoded, _ = self.encoder(self.embed(source.ids, source.perturbation), _view(source), rng=rng)
+        encoded, _ = self.encoder(self.embed(source.ids, source.perturbation), _layout_of(source), rng=rng)
         return self.decoder.project_memory(encoded, source.positions)
 
     def _scale_output(self, hidden: Array) -> Array:
         return hidden * self.config.width**-0.5 if self.config.scale_output else hidden
 
 
-def _view(tokens: Sequences) -> View:
-    return View(tokens.positions, tokens.is_real, tokens.visible_to(tokens))
+def _layout_of(tokens: Sequences) -> TokenLayout:
+    return TokenLayout(tokens.positions, tokens.is_real, tokens.visible_to(tokens))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray, Real
 
 from attention_jax import masks
 from attention_jax import positions as position_encodings
@@ -13,27 +14,45 @@ from attention_jax._core.conventions import check_mask
 from attention_jax.nn.layers import Dense, Norm, dropout
 from attention_jax.nn.memory import Memory
 from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
+from attention_jax.nn.sequences import AnyArray
 from attention_jax.nn.spec import AttentionSpec, CenterPredictor, Scoring
 from attention_jax.normalizers.wrappers import local_gaussian
 
 
 class Attention(nnx.Module):
-    """Multi-head attention: W_O · attend(W_Q x, W_K m, W_V m) (Vaswani et al. 2017), as `spec` says.
+    """Multi-head attention from inputs x to a memory m, which in self-attention is x itself.
 
-    The memory is projected in a step of its own, `project_memory`. That one mechanism gives Bahdanau's precomputed
-    keys, cached cross-attention and the key-value cache.
+        y = W_O · attend(W_Q x, W_K m, W_V m)
+
+    The memory is projected in a step of its own, `project_memory`. Bahdanau's precomputed keys, cached
+    cross-attention and the key-value cache all use that step.
 
     Args:
-        spec: How to attend.
-        width: The size of the inputs and of the output.
-        num_heads: N.
-        head_dim: H; by default width / N.
-        key_heads: K, for grouped heads (Ainslie et al. 2023); by default N.
+        spec: The scorer, the normalizer and their settings.
+        width: The size of the inputs and of the output, D.
+        num_heads: The number of query heads, N.
+        head_dim: The size of a head, H; by default width / N.
+        key_heads: The number of key and value heads, K, for grouped heads (Ainslie et al. 2023); by default N.
         memory_dim: The size of the memory, which makes this a cross-attention layer.
         project: If false, heads are slices of the inputs and the memory, as in the recurrent models. The additive
             scorer still projects queries and keys, since that is part of its formula.
         rotary: Rotate queries and keys by their positions.
         use_bias: Give the projections biases.
+        rngs: The source of the initial parameters.
+
+    References:
+        Vaswani et al. 2017, https://arxiv.org/abs/1706.03762
+        Ainslie et al. 2023, https://arxiv.org/abs/2305.13245
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from attention_jax.nn import Attention, AttentionSpec
+        >>> spec = AttentionSpec(scorer="cosine", normalizer="sparsemax")
+        >>> layer = Attention(spec, width=8, num_heads=2, memory_dim=6, rngs=nnx.Rngs(0))
+        >>> memory = layer.project_memory(jnp.ones((1, 5, 6)))
+        >>> layer(jnp.ones((1, 3, 8)), memory).shape
+        (1, 3, 8)
     """
 
     def __init__(
@@ -56,74 +75,104 @@ class Attention(nnx.Module):
         if head_dim is None and width % num_heads:
             raise ValueError(f"width {width} is no multiple of num_heads {num_heads}: give head_dim")
         head_dim = head_dim or width // num_heads
-        inner, key_inner, source_dim = num_heads * head_dim, key_heads * head_dim, memory_dim or width
-        if not project and not inner == key_inner == width == source_dim:
+        query_dim = num_heads * head_dim
+        key_dim = key_heads * head_dim
+        source_dim = memory_dim or width
+        if not project and not query_dim == key_dim == width == source_dim:
             raise ValueError(f"without projections, the heads and the memory must each have the width, {width}")
-        self.spec, self.num_heads, self.key_heads, self.head_dim = spec, num_heads, key_heads, head_dim
+        self.spec = spec
+        self.num_heads = num_heads
+        self.key_heads = key_heads
+        self.head_dim = head_dim
         self.width = width
-        self.is_cross, self.rotary = memory_dim is not None, rotary
+        self.is_cross = memory_dim is not None
+        self.rotary = rotary
         self.attention_fn: AttentionFn = attend_as_requested
 
         dense = functools.partial(Dense, use_bias=use_bias, sigma_reparam=spec.sigma_reparam, rngs=rngs)
-        scores_projections = project or spec.scorer == "additive"
+        projects_query_and_key = project or spec.scorer == "additive"
         query_gain = head_dim**-0.5 if spec.scale_in_init else 1.0
-        self.query = dense(width, inner, gain=query_gain) if scores_projections else None
-        self.key = dense(source_dim, key_inner) if scores_projections else None
-        self.value = dense(source_dim, key_inner) if project else None
-        self.out = dense(inner, width) if project else None
+        self.query = dense(width, query_dim, gain=query_gain) if projects_query_and_key else None
+        self.key = dense(source_dim, key_dim) if projects_query_and_key else None
+        self.value = dense(source_dim, key_dim) if project else None
+        self.out = dense(query_dim, width) if project else None
         self.query_norm = Norm(head_dim, rms=True) if spec.qk_norm else None
         self.key_norm = Norm(head_dim, rms=True) if spec.qk_norm else None
-        self.gate = Dense(width, inner, rngs=rngs) if spec.output_gate else None
-        predicts = self.is_cross and spec.local == "predictive"
-        self.center = CenterPredictor(width, num_heads, rngs=rngs) if predicts else None
+        self.gate = Dense(width, query_dim, rngs=rngs) if spec.output_gate else None
+        predicts_center = self.is_cross and spec.local == "predictive"
+        self.center = CenterPredictor(width, num_heads, rngs=rngs) if predicts_center else None
         self.scoring = Scoring(spec, num_heads, head_dim, rngs=rngs)
 
-    def project_memory(self, memory: Array, positions: Array | None = None) -> Memory:
-        """[B,S,D] -> keys and values. `positions` is [B,S], by default 0, 1, 2, ..."""
+    def project_memory(
+        self, memory: Real[AnyArray, "B S M"], positions: Real[ArrayLike, "..."] | None = None
+    ) -> Memory:
+        """Projects what the layer will attend to into keys and values.
+
+        Args:
+            memory: The vectors to attend to. M is `memory_dim`, or the width in self-attention.
+            positions: Each vector's position, in any shape that broadcasts to [B,S]; by default 0, 1, 2, ...
+
+        Returns:
+            The keys, values and positions, to pass to the layer or to write into a `Cache`.
+        """
         positions = _check_inputs("memory", memory, positions)
-        key = self._prepare(self._split_heads(self.key, memory), self.key_norm, positions)
+        key = self._normalize_and_rotate(self._split_heads(self.key, memory), self.key_norm, positions)
         return Memory(key, self._split_heads(self.value, memory), positions)
 
     def __call__(
         self,
-        inputs: Array,
+        inputs: Real[AnyArray, "B T D"],
         memory: Memory | None = None,
         *,
-        positions: Array | None = None,
-        mask: Array | None = None,
-        bias: Array | None = None,
+        positions: Real[ArrayLike, "..."] | None = None,
+        mask: Bool[AnyArray, "... #T #S"] | None = None,
+        bias: Real[AnyArray, "... #T #S"] | None = None,
         is_causal: bool = False,
-        is_real: Array | None = None,
-        rng: Array | None = None,
-    ) -> Array:
-        """[B,T,width] -> [B,T,width], attending to `memory`, or to the inputs themselves.
+        is_real: Bool[AnyArray, "#B #T"] | None = None,
+        rng: PRNGKeyArray | None = None,
+    ) -> Float[Array, "B T D"]:
+        """Attends from the inputs to the memory, or to the inputs themselves.
 
-        `positions` [B,T] places the queries; with a memory, causality and windows compare it with the memory's.
-        `is_real` [B,T] keeps padded queries out of the probes' statistics. Dropout is on only with an `rng`.
+        Args:
+            inputs: The vectors from which the queries are made.
+            memory: What `project_memory` or `Cache.read` returned; None for self-attention without a cache.
+            positions: Each query's position, in any shape that broadcasts to [B,T]; by default 0, 1, 2, ... With a
+                memory, causality and windows compare it with the memory's positions.
+            mask: True where a query may see a key: [B,N,T,S] with any axis of size 1, or [1,T,S].
+            bias: Added to the logits, in the shapes that the mask may have.
+            is_causal: Hide the keys that come after each query.
+            is_real: False at padded queries, which the probes then leave out of their statistics.
+            rng: The key for attention dropout, which is off without one.
+
+        Returns:
+            A vector for each query.
         """
         if memory is None and self.is_cross:
             raise ValueError("a layer built with memory_dim needs memory=layer.project_memory(...)")
         if is_causal and positions is None and memory is not None and memory.key.shape[1] != inputs.shape[1]:
             raise ValueError("causal attention to a memory of another length needs the queries' positions")
         positions = _check_inputs("inputs", inputs, positions)
-        window, gaussian = None if self.is_cross else self.spec.window, None
+        window = None if self.is_cross else self.spec.window
+        gaussian = None
         if memory is None:
             memory = self.project_memory(inputs, positions)
         else:
+            # A memory's keys may lie at any positions, so causality and the window become part of the mask.
             mask = check_mask(mask, (len(inputs), self.num_heads, inputs.shape[1], memory.key.shape[1]))
             distance = position_encodings.key_minus_query(positions, memory.positions)[:, None]
             if is_causal:
                 mask = masks.combine(mask, distance <= 0)
             if window is not None:
                 mask = masks.combine(mask, abs(distance) <= min(window, jnp.iinfo(distance.dtype).max))
-            window, is_causal = None, False
+            window = None
+            is_causal = False
             if self.is_cross and self.spec.local is not None:
                 mask, gaussian = self._local_window(inputs, positions, memory, mask)
 
         def reweight(weights: Array) -> Array:
             return dropout(weights if gaussian is None else weights * gaussian, self.spec.dropout, rng)
 
-        query = self._prepare(self._split_heads(self.query, inputs), self.query_norm, positions)
+        query = self._normalize_and_rotate(self._split_heads(self.query, inputs), self.query_norm, positions)
         query, scorer = self.scoring.bind_scorer(query)
         request = Request(
             scorer=scorer,
@@ -145,22 +194,25 @@ class Attention(nnx.Module):
         x = x if projection is None else projection(x)
         return x.reshape(*x.shape[:2], x.shape[2] // self.head_dim, self.head_dim)
 
-    def _prepare(self, heads: Array, norm: Norm | None, positions: Array) -> Array:
+    def _normalize_and_rotate(self, heads: Array, norm: Norm | None, positions: Array) -> Array:
         heads = heads if norm is None else norm(heads)
         return position_encodings.rotary(heads, positions) if self.rotary else heads
 
     def _local_window(
         self, inputs: Array, positions: Array, memory: Memory, mask: Array | None
     ) -> tuple[Array | None, Array | None]:
-        keys = memory.positions[:, None, None, :]
-        last = jnp.max(keys if mask is None else jnp.where(mask, keys, 0), axis=-1)
+        """Returns the mask narrowed to Luong's window, and the Gaussian factor if the window is predictive."""
+        key_positions = memory.positions[:, None, None, :]
+        last = jnp.max(key_positions if mask is None else jnp.where(mask, key_positions, 0), axis=-1)
         centers = jnp.minimum(positions[:, None], last) if self.center is None else last * self.center(inputs)
-        distance, half_width = keys - centers[..., None], self.spec.local_half_width
+        distance = key_positions - centers[..., None]
+        half_width = self.spec.local_half_width
         gaussian = None if self.center is None else local_gaussian(distance, half_width)
         return masks.combine(mask, abs(distance) <= half_width), gaussian
 
 
-def _check_inputs(name: str, x: Array, positions: Array | None) -> Array:
+def _check_inputs(name: str, x: Array, positions: ArrayLike | None) -> Array:
+    """Checks that `x` has three axes, and returns its positions as [batch, length]."""
     if x.ndim != 3:
         raise ValueError(f"{name} has shape {x.shape} but needs [batch, length, features]")
     return jnp.broadcast_to(jnp.arange(x.shape[1], dtype=jnp.int32) if positions is None else positions, x.shape[:2])

@@ -17,9 +17,10 @@ from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
 
 @dataclasses.dataclass(frozen=True)
 class FlaxAttentionFn:
-    """Translates Flax's call into a `Request`. Linen passes only the arguments that this signature names.
+    """Translates Flax's call into a `Request`. Linen passes only the arguments that `__call__` names.
 
-    With `is_stock` it stands in for Flax's own function, and like that averages all values for a query that sees none.
+    With `is_stock` it stands in for Flax's own function. Like that function, it then gives a query that sees no key
+    the mean of all values.
     """
 
     scorer: Scorer = scorers.scaled_dot
@@ -47,21 +48,21 @@ class FlaxAttentionFn:
             query, key, value = (x.astype(dtype) for x in (query, key, value))
         shape = logits_shape(query, key)
         mask = None if mask is None else check_mask(_to_rank(jnp.asarray(mask) != 0, len(shape)), shape)
-        sees = _sees_a_key(mask, shape, is_causal) if self.is_stock and mask is not None else None
-        drops = dropout_rate > 0 and not deterministic
+        sees_a_key = _sees_a_key(mask, shape, is_causal) if self.is_stock and mask is not None else None
+        has_dropout = dropout_rate > 0 and not deterministic
 
         def reweight(weights: Array) -> Array:
-            if sees is not None:
-                weights = jnp.where(sees[..., None], weights, 1 / shape[-1])
+            if sees_a_key is not None:
+                weights = jnp.where(sees_a_key[..., None], weights, 1 / shape[-1])
             if module is not None:
                 collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
                 module.sow(collection, "attention_weights", weights.astype(query.dtype))
-            if not drops:
+            if not has_dropout:
                 return weights
-            # Flax's own draw, so that a probe leaves a stock model's dropout as it was.
-            drawn = (1,) * (len(shape) - 2) + shape[-2:] if broadcast_dropout else shape
+            # The mask is drawn as Flax draws it, so that a probe leaves a stock model's dropout as it was.
+            mask_shape = (1,) * (len(shape) - 2) + shape[-2:] if broadcast_dropout else shape
             assert dropout_rng is not None
-            return weights * jax.random.bernoulli(dropout_rng, 1 - dropout_rate, drawn) / (1 - dropout_rate)
+            return weights * jax.random.bernoulli(dropout_rng, 1 - dropout_rate, mask_shape) / (1 - dropout_rate)
 
         request = Request(
             scorer=self.scorer,
@@ -71,30 +72,47 @@ class FlaxAttentionFn:
             is_causal=is_causal,
             # Flax aligns the first query with the first key, whatever the lengths.
             query_offset=0,
-            reweight=reweight if drops or module is not None else None,
+            reweight=reweight if has_dropout or module is not None else None,
         )
         inputs = (query, key, value) if self.is_stock else composition.zero_unseen(query, key, value, mask)
         with contextlib.nullcontext() if precision is None else jax.default_matmul_precision(_name_of(precision)):
             output = self.attention_fn(*inputs, request)
-        if sees is None or request.reweight is not None:
+        if sees_a_key is None or request.reweight is not None:
             return output
         average = jnp.mean(widen(repeat_heads(value, shape[-3])), axis=-3, keepdims=True)
-        return jnp.where(jnp.swapaxes(sees, -1, -2)[..., None], output, average.astype(output.dtype))
+        return jnp.where(jnp.swapaxes(sees_a_key, -1, -2)[..., None], output, average.astype(output.dtype))
 
 
 def flax_attention_fn(
     *, scorer: Scorer = scorers.scaled_dot, normalizer: Normalizer = normalizers.softmax
 ) -> FlaxAttentionFn:
-    """An `attention_fn` for `flax.nnx.MultiHeadAttention` or `flax.linen.MultiHeadDotProductAttention`.
+    """Puts a scorer and a normalizer into a stock Flax attention layer.
 
-    It takes Flax's masks (nonzero = attend) and follows the layer's dropout settings. Unlike Flax's own function, it
-    gives zeros for a query with no visible key.
+    The result takes Flax's masks (nonzero = attend) and follows the layer's dropout settings. Unlike Flax's own
+    function, it gives zeros for a query with no visible key.
+
+    Args:
+        scorer: Turns queries and keys into logits.
+        normalizer: Turns logits into weights.
+
+    Returns:
+        An `attention_fn` for `flax.nnx.MultiHeadAttention` or `flax.linen.MultiHeadDotProductAttention`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from attention_jax import normalizers
+        >>> from attention_jax.nn import flax_attention_fn
+        >>> sparse = flax_attention_fn(normalizer=normalizers.sparsemax)
+        >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=sparse, decode=False, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((1, 3, 8))).shape
+        (1, 3, 8)
     """
     return FlaxAttentionFn(scorer, normalizer)
 
 
 def _sees_a_key(mask: Array, shape: tuple[int, ...], is_causal: bool) -> Array:
-    """[*B,N,T], with size-1 axes. A padding mask is not expanded to T×S."""
+    """Whether each query sees any key, as [*B,N,T] with size-1 axes. A padding mask is not expanded to T×S."""
     sees = jnp.any(mask, axis=-1)
     if not is_causal:
         return sees
@@ -115,5 +133,5 @@ def _name_of(precision: Any) -> str:
 
 
 def _to_rank(x: Array, rank: int) -> Array:
-    """Flax's masks and biases broadcast from the right."""
+    """Adds leading axes, because Flax's masks and biases broadcast from the right."""
     return x.reshape((1,) * (rank - x.ndim) + x.shape)

@@ -1,4 +1,4 @@
-"""The small layers around attention."""
+"""The small layers around attention: projections, norms, table look-ups and dropout."""
 
 import math
 
@@ -34,8 +34,9 @@ class Dense(nnx.Module):
             kernel = kernel * (self.gamma[...] / spectral_norm(kernel)).astype(kernel.dtype)
         rows = _as_rows(x)
         *row_axes, input_axes = meshes.explicit_axes(rows)
-        summed = None if input_axes is None else meshes.out_sharding(rows, *row_axes, None)
-        y = jnp.matmul(rows, kernel, out_sharding=summed)
+        # A product that sums over a sharded axis must be told how to shard its result.
+        sharding = None if input_axes is None else meshes.out_sharding(rows, *row_axes, None)
+        y = jnp.matmul(rows, kernel, out_sharding=sharding)
         if self.bias is not None:
             y += _for_each_row(self.bias, y)
         return y.reshape(*x.shape[:-1], kernel.shape[-1])
@@ -60,11 +61,13 @@ class Norm(nnx.Module):
 
 
 def _as_rows(x: Array) -> Array:
-    """One matrix is faster on a CPU, but merging a sharded axis into another could make the compiler gather it."""
+    """Merges the leading axes, unless `x` may be sharded: the compiler could then gather the merged axis."""
+    # Without the merging, the default Transformer's gradient takes 1.06 times the CPU time, for 48×20 tokens.
     return x if meshes.may_be_sharded(x) else x.reshape(-1, x.shape[-1])
 
 
 def _for_each_row(vector: nnx.Param, rows: Array) -> Array:
+    """Gives the vector the rank of the rows, so that it broadcasts even where rank promotion is forbidden."""
     return jnp.expand_dims(vector[...], range(rows.ndim - 1))
 
 
@@ -73,14 +76,18 @@ def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Para
 
 
 def look_up(table: nnx.Param, indices: Array) -> Array:
-    """Rows of a table. An index outside it gives NaN, never another row."""
+    """Returns the table's rows at the indices. An index outside the table gives NaN, never another row."""
     sharding = meshes.out_sharding(indices, *meshes.explicit_axes(indices), None)
     rows = table[...].at[indices]
     return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
 
 
 def spectral_norm(kernel: Array) -> Array:
-    """The largest singular value. Squaring WᵀW seven times stands in for a stored power-iteration vector."""
+    """Estimates the largest singular value by power iteration.
+
+    Squaring WᵀW seven times takes 128 steps of the iteration, so no vector has to be stored between calls.
+    """
+    # With its gradient, `jnp.linalg.norm(kernel, 2)` takes over 5 times the CPU time for a 128×128 or 256×256 kernel.
     kernel = meshes.resharded(widen(kernel))
     gram = jax.lax.stop_gradient(kernel.T @ kernel)
     for _ in range(7):
@@ -91,15 +98,18 @@ def spectral_norm(kernel: Array) -> Array:
 
 
 def split_rng(rng: Array | None, count: int) -> list[Array | None]:
+    """Splits a key into `count` keys, or None into as many Nones."""
     return [None] * count if rng is None else list(jax.random.split(rng, count))
 
 
 def dropout(x: Array, rate: float, rng: Array | None) -> Array:
     """Inverted dropout (Srivastava et al. 2014); off without an `rng`.
 
-    The mask is a keyed hash of each element's index. It fuses into the neighboring arithmetic, where drawing from
-    `jax.random` would take a large part of a CPU step, and it is the same on any number of devices.
+    The mask is a keyed hash of each element's index, and is the same on any number of devices. The hash must not
+    change, because a stored run draws its masks from it when it resumes.
     """
+    # The hash fuses into the neighboring arithmetic. With `jax.random.bernoulli`, this function takes 9 times the CPU
+    # time for 64×32×128 elements, and the default Transformer's gradient 1.15 times, for 48×20 tokens.
     if rng is None or rate == 0:
         return x
     seeds = jax.random.key_data(rng)

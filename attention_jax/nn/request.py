@@ -16,9 +16,12 @@ from attention_jax.fused.problem import Problem
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Everything that a layer says about one act of attention, besides its queries, keys and values.
+    """The settings of one attention call: everything but its queries, keys and values.
+
+    The fields that are not listed below mean what they do in `attend` and `dot_product_attention`.
 
     Attributes:
+        window: A query sees only the keys within this many positions.
         reweight: Applied to the normalizer's result: dropout, and Luong's Gaussian.
         is_real: [B,T], False at padded queries. It changes no result, but keeps them out of statistics.
     """
@@ -35,7 +38,7 @@ class Request:
     implementation: str | None = None
 
     def fused_problem(self, query: Array, key: Array, value: Array) -> Problem | None:
-        """The same attention for the fused back ends, if it is a dot product and a softmax with nothing after."""
+        """Restates the call for the fused back ends, or returns None if it is more than a dot product and a softmax."""
         options: dict[str, Any] = {}
         scorer, bound = unwrap_partial(self.scorer)
         if scorer is scorers.capped_scores:
@@ -76,7 +79,7 @@ def attend_as_requested(query: Array, key: Array, value: Array, request: Request
 
 @dataclasses.dataclass(frozen=True)
 class Edited:
-    """An `attention_fn` that changes the request first. A probe keeps the edit, and replaces only `then`."""
+    """An `attention_fn` that edits the request and passes it to `then`. A probe replaces only `then`."""
 
     edit: Callable[[Request], Request]
     then: AttentionFn
@@ -86,6 +89,7 @@ class Edited:
 
 
 def attend_densely(query: Array, key: Array, value: Array, request: Request) -> composition.Attended:
+    """Computes the whole T×S array of weights, and returns it with the output. It serves any request."""
     shape = logits_shape(query, key)
     mask = request.mask
     if request.window is not None:

@@ -1,4 +1,8 @@
-"""How to attend: the settings as frozen data, and the functions and parameters that they stand for."""
+"""The settings of an attention layer, and the modules that carry them out.
+
+`AttentionSpec` holds the settings as frozen data. `Scoring` turns its names into a scorer and a normalizer, and holds
+their parameters. `CenterPredictor` places Luong's predictive window.
+"""
 
 import dataclasses
 import functools
@@ -36,7 +40,7 @@ class AttentionSpec:
         temperature: Divides the scores.
         learn_temperature: Learn one temperature per head, starting from `temperature`.
         soft_cap: c in c·tanh(z/c) (Gemma Team 2024).
-        scale_in_init: Start W_Q √H times smaller. With `scorer="dot"` this is T5 (Raffel et al. 2020).
+        scale_in_init: Initialize W_Q √H times smaller. T5 does this, with `scorer="dot"` (Raffel et al. 2020).
         qk_norm: RMS-normalize queries and keys per head, with a learned gain (Dehghani et al. 2023).
         sigma_reparam: Use γW/σ(W) for each projection, σ being the spectral norm (Zhai et al. 2023).
         qk_clip: τ. After each training step, shrink the W_Q and W_K of heads with a logit over τ (Kimi Team 2025).
@@ -49,7 +53,16 @@ class AttentionSpec:
         local: In cross-attention, Luong's window, "monotonic" or "predictive" (Luong et al. 2015).
         local_half_width: D of that window.
         dropout: The share of weights dropped while training.
-        implementation: A back end of `dot_product_attention` to insist on.
+        implementation: The back end of `dot_product_attention` to use; by default one is chosen for each call.
+
+    References:
+        Luong et al. 2015, https://arxiv.org/abs/1508.04025
+        Raffel et al. 2020, https://arxiv.org/abs/1910.10683
+        Dehghani et al. 2023, https://arxiv.org/abs/2302.05442
+        Zhai et al. 2023, https://arxiv.org/abs/2303.06296
+        Gemma Team 2024, https://arxiv.org/abs/2408.00118
+        Kimi Team 2025, https://arxiv.org/abs/2507.20534
+        Qiu et al. 2025, https://arxiv.org/abs/2505.06708
     """
 
     scorer: str | Callable = "scaled_dot"
@@ -104,35 +117,43 @@ class AttentionSpec:
 
 
 class Scoring(nnx.Module):
-    """Turns a spec's names into functions."""
+    """Turns a spec's names into a scorer and a normalizer, and holds the parameters that those learn."""
 
     def __init__(self, spec: AttentionSpec, num_heads: int, head_dim: int, *, rngs: nnx.Rngs):
         self.spec = spec
         std = head_dim**-0.5
-        # A bilinear form starts where scaled dot does, with logits of unit variance.
+        # With this kernel the bilinear form starts with logits of unit variance, as the scaled dot product does.
         self.kernel = normal_param((num_heads, head_dim, head_dim), std**2, rngs) if spec.scorer == "general" else None
         self.vector = normal_param((num_heads, head_dim), std, rngs) if spec.scorer == "additive" else None
         self.log_temperature = nnx.Param(jnp.zeros(num_heads)) if spec.learn_temperature else None
         self.normalizer_shift = nnx.Param(jnp.zeros(num_heads)) if spec.learn_normalizer else None
 
     def bind_scorer(self, query: Array) -> tuple[Array, Scorer]:
-        """Returns the query too: folding a temperature or kernel into it keeps a dot product fusable."""
-        spec, size = self.spec, query.shape[-1]
-        learned = None if self.log_temperature is None else jnp.exp(-widen(self.log_temperature[...]))
+        """Returns the query to score, and the scorer.
+
+        A learned temperature and the bilinear kernel are folded into the query. The scorer then stays a plain dot
+        product, which the fused back ends can compute.
+        """
+        spec = self.spec
+        head_dim = query.shape[-1]
+        learned_scale = None if self.log_temperature is None else jnp.exp(-widen(self.log_temperature[...]))
         scorer: Scorer
         if spec.scorer in (*DOT_SCORERS, "general"):
             if self.kernel is not None:
                 query = jnp.einsum("btnh,nhk->btnk", query, self.kernel[...], out_sharding=meshes.sharding_of(query))
-            if learned is not None:
-                query = query * learned[None, None, :, None].astype(query.dtype)
-            scale = {"scaled_dot": size**-0.5, "mup_dot": 1 / size}.get(str(spec.scorer), 1.0)
+            if learned_scale is not None:
+                query = query * learned_scale[None, None, :, None].astype(query.dtype)
+            scale = {"scaled_dot": head_dim**-0.5, "mup_dot": 1 / head_dim}.get(str(spec.scorer), 1.0)
             scorer = functools.partial(scorers.scaled_dot, scale=scale / spec.temperature)
         else:
-            factor = (1.0 if learned is None else learned[None, :, None, None]) / spec.temperature
-            scorer = functools.partial(_tempered, scorer=self._other_scorer(), factor=factor)
-        return query, scorer if spec.soft_cap is None else scorers.soft_capped(scorer, cap=spec.soft_cap)
+            factor = (1.0 if learned_scale is None else learned_scale[None, :, None, None]) / spec.temperature
+            scorer = functools.partial(_scaled_scores, scorer=self._non_dot_scorer(), factor=factor)
+        if spec.soft_cap is not None:
+            scorer = scorers.soft_capped(scorer, cap=spec.soft_cap)
+        return query, scorer
 
     def bind_normalizer(self) -> Normalizer:
+        """Returns the normalizer, with its parameter bound if it has one."""
         spec = self.spec
         if callable(spec.normalizer):
             return spec.normalizer
@@ -145,14 +166,18 @@ class Scoring(nnx.Module):
             value = 1 + (value - 1) * jnp.exp(shift) if spec.normalizer == "entmax" else value + shift
         return functools.partial(NORMALIZERS[spec.normalizer], **{spec.normalizer_option: value})
 
-    def _other_scorer(self) -> Scorer:
+    def _non_dot_scorer(self) -> Scorer:
         if self.vector is not None:
             return functools.partial(scorers.additive, vector=self.vector[...])
         return self.spec.scorer if callable(self.spec.scorer) else scorers.cosine
 
 
+def _scaled_scores(query: Array, key: Array, *, scorer: Scorer, factor: Array | float) -> Array:
+    return scorer(query, key) * factor
+
+
 class CenterPredictor(nnx.Module):
-    """Where Luong's predictive window lies, as a share of the source: sigmoid(vᵀ tanh(W x)). [B,T,D] -> [B,N,T]."""
+    """Predicts the center of Luong's window as a share of the source, sigmoid(vᵀ tanh(W x)). [B,T,D] -> [B,N,T]."""
 
     def __init__(self, in_dim: int, num_heads: int, *, rngs: nnx.Rngs):
         self.hidden = Dense(in_dim, in_dim, rngs=rngs)
@@ -160,7 +185,3 @@ class CenterPredictor(nnx.Module):
 
     def __call__(self, inputs: Array) -> Array:
         return jax.nn.sigmoid(widen(self.output(jnp.tanh(self.hidden(inputs))))).swapaxes(1, 2)
-
-
-def _tempered(query: Array, key: Array, *, scorer: Scorer, factor: Array | float) -> Array:
-    return scorer(query, key) * factor

@@ -15,6 +15,7 @@ _ARCHITECTURES = {"t5": t5.describe, "gpt2": gpt2.describe}
 
 
 def load(name: str, respecify: Callable[[AttentionSpec], AttentionSpec]) -> Translator:
+    """Opens the model in a folder or on the hub. `respecify` applies the user's changes to its attention settings."""
     files = ModelFiles(name)
     raw = files.read_json("config.json")
     if raw.get("model_type") not in _ARCHITECTURES:

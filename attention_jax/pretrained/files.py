@@ -12,6 +12,7 @@ from attention_jax.errors import InputError
 
 
 def optional_module(name: str) -> Any:
+    """Imports a package of the [pretrained] extra, or says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -19,15 +20,18 @@ def optional_module(name: str) -> Any:
 
 
 class ModelFiles:
+    """The files of the model `name`, which is a folder if one exists, and otherwise a name on the hub."""
+
     def __init__(self, name: str):
         self.name = name
 
     def find(self, filename: str) -> Path | None:
-        """None if the model has no such file. The hub is asked only for what is not in its cache already."""
+        """Returns the file's path, or None if the model has none. The hub is asked only for what is not cached."""
         if Path(self.name).is_dir():
             path = Path(self.name, filename)
             return path if path.exists() else None
-        hub, errors = optional_module("huggingface_hub"), optional_module("huggingface_hub.errors")
+        hub = optional_module("huggingface_hub")
+        errors = optional_module("huggingface_hub.errors")
         try:
             cached = hub.try_to_load_from_cache(self.name, filename)
             if cached is not None:
@@ -60,7 +64,8 @@ class ModelFiles:
         return content
 
     def read_tensors(self) -> dict[str, np.ndarray]:
-        safetensors, tensors = optional_module("safetensors"), dict[str, np.ndarray]()
+        """Returns every stored tensor by its name, from one safetensors file or from all the shards of an index."""
+        safetensors = optional_module("safetensors")
         if single := self.find("model.safetensors"):
             paths = [single]
         elif self.find("model.safetensors.index.json"):
@@ -68,6 +73,7 @@ class ModelFiles:
             paths = [self.require(Path(shard).name) for shard in sorted(shards)]
         else:
             raise InputError(f"{self.name} has no model.safetensors; pickled weights are not read, so convert them")
+        tensors: dict[str, np.ndarray] = {}
         for path in paths:
             try:
                 with safetensors.safe_open(path, framework="numpy") as file:

@@ -9,6 +9,7 @@ from attention_jax.models import ModelConfig
 from attention_jax.nn import AttentionSpec
 from attention_jax.pretrained.weights import Blueprint, Source, supported, whole_number
 
+# Each `feed_forward_proj` as our activation, and whether the layer is gated.
 _MLPS = {
     "relu": ("relu", False),
     "gated-gelu": ("gelu", True),
@@ -19,16 +20,17 @@ _UNUSED = r"(en|de)coder\.embed_tokens\.weight|lm_head\.weight|.*EncDecAttention
 
 
 def describe(raw: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Blueprint:
+    """Translates T5's config.json, `raw`, into our config and a table of its tensors."""
     activation, gated = supported(raw, "feed_forward_proj", "relu", _MLPS)
     supported(raw, "is_encoder_decoder", True, {True: True})
     tied = raw.get("tie_word_embeddings", True)
     # Newer files call every model tied, and say separately whether the output is scaled.
-    own_head = "lm_head.weight" in tensors and not np.array_equal(
+    has_own_head = "lm_head.weight" in tensors and not np.array_equal(
         tensors["lm_head.weight"], tensors.get("shared.weight", ())
     )
     layers = whole_number(raw, "num_layers", 6)
     config = ModelConfig(
-        # The 1/√d is folded into the initial W_Q.
+        # T5 does not divide by √H: that factor is part of its initial W_Q.
         attention=AttentionSpec(scorer="dot"),
         width=whole_number(raw, "d_model", 512),
         encoder_layers=layers,
@@ -43,7 +45,7 @@ def describe(raw: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Bluep
         positions="t5",
         relative_buckets=whole_number(raw, "relative_attention_num_buckets", 32),
         relative_max_distance=whole_number(raw, "relative_attention_max_distance", 128),
-        tie_embeddings=tied and not own_head,
+        tie_embeddings=tied and not has_own_head,
         scale_embeddings=False,
         scale_output=raw.get("scale_decoder_outputs", tied),
     )
@@ -59,6 +61,7 @@ def describe(raw: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Bluep
 
 
 def _table(config: ModelConfig) -> dict[str, Source]:
+    """T5 stores its kernels as [outputs, inputs], so each is transposed."""
     table = {"embedding": Source("shared.weight")}
     if not config.tie_embeddings:
         table["unembedding"] = Source("lm_head.weight")
@@ -75,7 +78,8 @@ def _table(config: ModelConfig) -> dict[str, Source]:
             branches.insert(1, ("cross_attention", "EncDecAttention", attention))
         for block in range(layers):
             for index, (branch, stored_branch, projections) in enumerate(branches):
-                ours, theirs = f"{stack}.blocks.{block}.{branch}", f"{stack}.block.{block}.layer.{index}"
+                ours = f"{stack}.blocks.{block}.{branch}"
+                theirs = f"{stack}.block.{block}.layer.{index}"
                 table[f"{ours}_norm.scale"] = Source(f"{theirs}.layer_norm.weight")
                 for projection, stored in projections.items():
                     table[f"{ours}.{projection}.kernel"] = Source(

@@ -9,10 +9,14 @@ from attention_jax.pretrained.files import ModelFiles, optional_module
 
 
 class HubTokenizer:
+    """A tokenizer of the `tokenizers` library, with the methods that our `Tokenizer` protocol describes."""
+
     def __init__(self, backend: Any, start_id: int, end_id: int):
         backend.no_padding()
         backend.no_truncation()
-        self._backend, self.start_id, self.end_id = backend, start_id, end_id
+        self._backend = backend
+        self.start_id = start_id
+        self.end_id = end_id
         self.vocab_size: int = backend.get_vocab_size()
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
@@ -34,18 +38,21 @@ class HubTokenizer:
 
 
 def read_tokenizer(files: ModelFiles, start_id: int, end_id: int, vocab_size: int) -> Tokenizer:
+    """Reads tokenizer.json or, failing that, spiece.model, or vocab.json with merges.txt."""
     library = optional_module("tokenizers")
     tokenizer: Tokenizer
     try:
         if path := files.find("tokenizer.json"):
-            backend, splitters = library.Tokenizer.from_file(str(path)), library.pre_tokenizers
+            backend = library.Tokenizer.from_file(str(path))
+            splitters = library.pre_tokenizers
             if isinstance(backend.pre_tokenizer, splitters.Metaspace):
                 # Flan-T5's file alone would keep trailing spaces, which transformers and SentencePiece drop.
                 backend.pre_tokenizer = splitters.Sequence([splitters.WhitespaceSplit(), backend.pre_tokenizer])
             tokenizer = HubTokenizer(backend, start_id, end_id)
         elif path := files.find("spiece.model"):
             tokenizer = SubwordTokenizer(path.read_bytes())
-            tokenizer.start_id, tokenizer.end_id = start_id, end_id
+            tokenizer.start_id = start_id
+            tokenizer.end_id = end_id
         elif path := files.find("vocab.json"):
             backend = library.Tokenizer(library.models.BPE.from_file(str(path), str(files.require("merges.txt"))))
             backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)

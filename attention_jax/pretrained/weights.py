@@ -1,4 +1,4 @@
-"""Filling a model from a table of tensor names."""
+"""What the architectures share: reading the options of config.json, and filling a model from stored tensors."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -22,7 +22,12 @@ class Source(NamedTuple):
 
 
 class Blueprint(NamedTuple):
-    """An architecture as data. `unused` is a pattern for the stored tensors that are not weights, or are copies."""
+    """All that is needed to build a pretrained model from its tensors.
+
+    Attributes:
+        table: The stored tensor for each of our parameters, by the parameter's name.
+        unused: A regular expression for the stored tensors that are not weights, or are copies of others.
+    """
 
     config: models.ModelConfig
     vocab_size: int
@@ -34,7 +39,10 @@ class Blueprint(NamedTuple):
 
 
 def supported(raw: Mapping[str, Any], option: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
-    """What an option of config.json means here. A raw config omits the options that have their default."""
+    """Returns what `meanings` gives for an option of config.json, and refuses a value that it does not list.
+
+    The file omits the options that have their default.
+    """
     value = raw.get(option, default)
     if not any(value == known for known in meanings):
         raise InputError(
@@ -44,6 +52,7 @@ def supported(raw: Mapping[str, Any], option: str, default: Any, meanings: Mappi
 
 
 def whole_number(raw: Mapping[str, Any], option: str, default: int) -> int:
+    """Returns an integer option of config.json, or the default if it is absent or null."""
     value = default if raw.get(option) is None else raw[option]
     if not isinstance(value, int):
         raise InputError(f"config.json has {option} = {value!r}, but a whole number is needed")
@@ -51,12 +60,14 @@ def whole_number(raw: Mapping[str, Any], option: str, default: int) -> int:
 
 
 def fill_model(name: str, blueprint: Blueprint, tensors: Mapping[str, np.ndarray]) -> models.SequenceModel:
+    """Builds the model in float32 from the tensors. A tensor that is missing, unexpected or misshapen is an error."""
     shapes = nnx.eval_shape(lambda: models.build(blueprint.config, vocab_size=blueprint.vocab_size))
-    used, leaves = {source.name for source in blueprint.table.values()}, []
+    used = {source.name for source in blueprint.table.values()}
     if missing := sorted(used - tensors.keys()):
         raise InputError(f"{name} lacks {len(missing)} tensors that its config needs, such as {missing[0]}")
     if unexpected := sorted(other for other in tensors.keys() - used if not re.fullmatch(blueprint.unused, other)):
         raise InputError(f"{name} has {len(unexpected)} unexpected tensors, such as {unexpected[0]}")
+    leaves = []
     for parameter, wanted in named_leaves(shapes).items():
         if parameter not in blueprint.table:
             raise InputError(f"these attention settings add the parameter {parameter}, which {name} does not have")
