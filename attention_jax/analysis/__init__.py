@@ -1,4 +1,4 @@
-"""What attention maps show, and whether they mean it. Every function returns plain data."""
+"""Reading a model's attention maps, and testing whether its predictions depend on them. Results are plain data."""
 
 from attention_jax.analysis.alignment import alignment_error_rate, choose_alignment, parse_links, word_alignment
 from attention_jax.analysis.faithfulness import adversarial_weights, importance

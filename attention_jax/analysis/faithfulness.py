@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jaxtyping import Float
 
 from attention_jax import probes
 from attention_jax._io.progress import progress_bar
@@ -19,22 +20,34 @@ from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request
 from attention_jax.probes.sites import find_sites, with_edits
 
-_ADVERSARY_RATE, _ADVERSARY_PENALTY = 0.1, 20.0
+_LEARNING_RATE = 0.1
+# The weight of a change in the predictions, against the divergence that the search maximizes.
+_CHANGE_PENALTY = 20.0
 
 
 def importance(
     model: SequenceModel, trace: Trace, *, layer: int | None = -1, head: int | None = None
-) -> dict[str, np.ndarray]:
+) -> dict[str, Float[np.ndarray, "..."]]:
     """Compares cross-attention with two other measures of how much each prediction depends on each source token.
 
-    For a decoder-only model, self-attention and the earlier tokens take their place. Returns:
+    For a decoder-only model, self-attention and the earlier tokens take their place.
 
-    - "attention" [T,S], of the chosen layer and head (None is their mean);
-    - "gradient" [T,S]: the norm of the gradient of the likeliest token's log-probability at each embedding;
-    - "leave_one_out" [T,S]: the total variation by which the prediction moves when the token is hidden;
-    - "gradient_correlation" and "leave_one_out_correlation" [T]: Kendall's τ with the attention, NaN if undefined.
+    Args:
+        model: The model that made the trace.
+        trace: The sentence and its attention.
+        layer: The layer whose attention is compared, or None for the mean over layers.
+        head: The head whose attention is compared, or None for the mean over heads.
+
+    Returns:
+        - "attention" [T,S], of the chosen layer and head;
+        - "gradient" [T,S]: the norm of the gradient of the likeliest token's log-probability at each embedding;
+        - "leave_one_out" [T,S]: the total variation by which the prediction moves when the token is hidden;
+        - "gradient_correlation" and "leave_one_out_correlation" [T]: Kendall's τ with the attention, NaN if undefined.
+
+    References:
+        Jain and Wallace 2019, https://arxiv.org/abs/1902.10186
     """
-    from scipy.stats import kendalltau  # Slow to import.
+    from scipy.stats import kendalltau  # It is imported here because that is slow.
 
     source, inputs = trace.model_inputs()
     attention = trace.weights("decoder" if source is None else "cross", layer, head)
@@ -49,19 +62,33 @@ def importance(
 
 def adversarial_weights(
     model: SequenceModel, trace: Trace, site: str, *, tolerance: float = 0.05, steps: int = 200, seed: int = 0
-) -> dict[str, np.ndarray]:
+) -> dict[str, Float[np.ndarray, "..."]]:
     """Searches for weights at one site that are far from the model's own, yet keep its predictions.
 
     Gradient ascent on a bias added to the site's logits maximizes the Jensen-Shannon divergence between the two sets
-    of weights. A candidate counts only if no likeliest token changes, and no next-token distribution moves by more
-    than `tolerance` in total variation. Returns the "original" and the best "weights" [N,T,S], their "divergence"
-    [N,T] in nats (at most ln 2), and the "total_variation" [T]. If no candidate counts, they are the original.
+    of weights. A candidate is valid only if no likeliest token changes and the predictions stay within `tolerance`.
+
+    Args:
+        model: The model that made the trace.
+        trace: The sentence.
+        site: The attention layer to change, such as "decoder.blocks.0.cross_attention".
+        tolerance: The most total variation by which any next-token distribution may move.
+        steps: The number of steps of gradient ascent.
+        seed: Seeds the bias from which the search starts.
+
+    Returns:
+        The "original" and the best valid "weights" [N,T,S], their "divergence" [N,T] in nats (at most ln 2), and the
+        predictions' "total_variation" [T]. If no candidate is valid, the weights are the original ones.
+
+    References:
+        Jain and Wallace 2019, https://arxiv.org/abs/1902.10186
     """
     check_choice("site", site, find_sites(model))
     source, inputs = trace.model_inputs()
     run = probes.attention_maps(lambda model: log_probabilities(model, source, inputs))
     reference, maps = jax.jit(run)(model)
-    original, optimizer = maps[site], optax.adam(_ADVERSARY_RATE)
+    original = maps[site]
+    optimizer = optax.adam(_LEARNING_RATE)
 
     def objective(bias: Array, model: SequenceModel) -> tuple[Array, tuple[Array, dict[str, Array]]]:
         # A recurrent decoder attends once for each row.
@@ -71,11 +98,12 @@ def adversarial_weights(
             return dataclasses.replace(request, bias=next(rows) + (0 if request.bias is None else request.bias))
 
         predicted, maps = run(with_edits(model, {site: add_bias}))
-        moved, divergence = total_variation(reference, predicted), _jensen_shannon(original, maps[site])
-        counts = jnp.all((moved <= tolerance) & (jnp.argmax(predicted, axis=-1) == jnp.argmax(reference, axis=-1)))
-        # Aiming a little inside the limit lets the search spend most of its time on candidates that count.
-        loss = _ADVERSARY_PENALTY * jnp.mean(jax.nn.relu(moved - 0.7 * tolerance)) - jnp.mean(divergence)
-        return loss, (counts, {"weights": maps[site][0], "divergence": divergence[0], "total_variation": moved})
+        moved = total_variation(reference, predicted)
+        divergence = _jensen_shannon(original, maps[site])
+        is_valid = jnp.all((moved <= tolerance) & (jnp.argmax(predicted, axis=-1) == jnp.argmax(reference, axis=-1)))
+        # The penalty starts a little inside the tolerance, so that most of the candidates are valid.
+        loss = _CHANGE_PENALTY * jnp.mean(jax.nn.relu(moved - 0.7 * tolerance)) - jnp.mean(divergence)
+        return loss, (is_valid, {"weights": maps[site][0], "divergence": divergence[0], "total_variation": moved})
 
     @jax.jit
     def step(bias: Array, state: Any, model: SequenceModel) -> tuple[Any, Any, Any]:
@@ -83,14 +111,15 @@ def adversarial_weights(
         update, state = optimizer.update(gradient, state)
         return optax.apply_updates(bias, update), state, candidate
 
-    # The divergence is flat at the original weights, so the search starts beside them.
+    # The divergence has no gradient at the original weights, so the search starts a little away from them.
     bias = 0.1 * jax.random.normal(jax.random.key(seed), original.shape)
-    state, unmoved = optimizer.init(bias), np.zeros(original.shape[1:3], np.float32)
-    best = {"weights": np.asarray(original[0]), "divergence": unmoved, "total_variation": unmoved[0]}
+    state = optimizer.init(bias)
+    zeros = np.zeros(original.shape[1:3], np.float32)
+    best = {"weights": np.asarray(original[0]), "divergence": zeros, "total_variation": zeros[0]}
     with progress_bar("Searching", steps, "step") as bar:
         for _ in range(steps):
-            bias, state, (counts, candidate) = step(bias, state, model)
-            if counts and candidate["divergence"].mean() > best["divergence"].mean():
+            bias, state, (is_valid, candidate) = step(bias, state, model)
+            if is_valid and candidate["divergence"].mean() > best["divergence"].mean():
                 best = jax.device_get(candidate)
             bar.update()
     return best | {"original": np.asarray(original[0])}
@@ -98,20 +127,23 @@ def adversarial_weights(
 
 @jax.jit
 def _sensitivities(model: SequenceModel, source: Sequences | None, inputs: Sequences) -> dict[str, Array]:
+    """Returns the "gradient" and "leave_one_out" measures of `importance`."""
     context = inputs if source is None else source
 
     def predict(**changes: Array) -> Array:
         changed = context._replace(**changes)
-        return log_probabilities(model, *((None, changed) if source is None else (changed, inputs)))
+        return log_probabilities(model, None, changed) if source is None else log_probabilities(model, changed, inputs)
 
     zeros = jnp.zeros((*context.ids.shape, model.config.embedding_size))
     likeliest, pull_back = jax.vjp(lambda x: jnp.max(predict(perturbation=x), axis=-1), zeros)
     gradient = jax.lax.map(lambda row: jnp.linalg.norm(pull_back(row)[0][0], axis=-1), jnp.eye(len(likeliest)))
-    whole, all_but_one = predict(), ~jnp.eye(context.ids.shape[1], dtype=bool)
+    whole = predict()
+    all_but_one = ~jnp.eye(context.ids.shape[1], dtype=bool)
     moved = jax.lax.map(lambda kept: total_variation(whole, predict(is_real=kept[None])), all_but_one)
     return {"gradient": gradient, "leave_one_out": moved.T}
 
 
 def _jensen_shannon(p: Array, q: Array) -> Array:
+    """Returns the divergence of each pair of rows, in nats. Rows are first scaled to sum to one."""
     p, q = (x / jnp.maximum(jnp.sum(x, axis=-1, keepdims=True), 1e-12) + 1e-12 for x in (p, q))
     return jnp.sum(p * jnp.log(2 * p / (p + q)) + q * jnp.log(2 * q / (p + q)), axis=-1) / 2

@@ -1,4 +1,8 @@
-"""Changing chosen heads' weights, to see whether the output depends on them."""
+"""Changing chosen heads' weights, to see whether the output depends on them.
+
+`intervene` makes the changed model, and `intervention_effect` measures how far its predictions move. The tests in
+`faithfulness` compare predictions in the same way, with `log_probabilities` and `total_variation`.
+"""
 
 import dataclasses
 import functools
@@ -9,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Shaped
 
 from attention_jax import normalizers
 from attention_jax.analysis.tracing import Trace
@@ -24,12 +29,33 @@ _CHANGES = ("uniform", "permuted", "hard", "removed")
 
 
 def intervene(model: SequenceModel, heads: Heads, change: str, *, seed: int = 0) -> SequenceModel:
-    """A copy of the model in which the chosen heads' weights are "uniform", "permuted", "hard" or "removed".
+    """Replaces the weights of chosen heads. Weight moves only among the keys that a query may see.
 
-    Weights move only among the keys that a query may see. The copy can be decoded, traced and probed like any model.
+    Args:
+        model: The model, which is not changed.
+        heads: {site: the numbers of the heads to change, or None for all of its heads}.
+        change: "uniform" spreads each row's weight evenly, "permuted" shuffles it among the keys, "hard" puts it all
+            on the largest logit, and "removed" makes it zero.
+        seed: Seeds the shuffle of "permuted".
+
+    Returns:
+        A copy of the model, which can be decoded, traced and probed like any other.
+
+    Example:
+        >>> import jax
+        >>> from attention_jax import analysis, models, probes
+        >>> from attention_jax.nn import Sequences
+        >>> config = models.ModelConfig(width=8, mlp_dim=8, num_heads=2, encoder_layers=0, decoder_layers=1)
+        >>> site = "decoder.blocks.0.self_attention"
+        >>> changed = analysis.intervene(models.build(config, vocab_size=10), {site: [1]}, "uniform")
+        >>> run = probes.attention_maps(lambda model: model(None, Sequences.pad([[3, 4, 5, 6]])))
+        >>> logits, maps = jax.jit(run)(changed)
+        >>> maps[site][0, 1, -1].tolist()
+        [0.25, 0.25, 0.25, 0.25]
     """
     check_choice("change", change, _CHANGES)
-    layers, edits = find_sites(model), {}
+    layers = find_sites(model)
+    edits = {}
     for site, chosen in heads.items():
         check_choice("site", site, layers)
         count = layers[site].num_heads
@@ -42,15 +68,26 @@ def intervene(model: SequenceModel, heads: Heads, change: str, *, seed: int = 0)
 
 def intervention_effect(
     model: SequenceModel, trace: Trace, heads: Heads, change: str, *, seed: int = 0
-) -> dict[str, np.ndarray]:
-    """How each of the trace's predictions moves under `intervene`, the earlier tokens being held fixed.
+) -> dict[str, Shaped[np.ndarray, " T"]]:
+    """Measures how each of a trace's predictions moves under `intervene`, with the earlier tokens held fixed.
 
-    Returns arrays [T]: the "total_variation" and "kl" between the two distributions over the next token, and
-    "changed", whether the likeliest token differs.
+    For the distributions p and q over the next token, before and after the change:
+
+        total variation = ½ Σ |p - q|,    KL = Σ p log(p / q)
+
+    Args:
+        model: The model that made the trace.
+        trace: The sentence.
+        heads: As in `intervene`.
+        change: As in `intervene`.
+        seed: As in `intervene`.
+
+    Returns:
+        For each prediction its "total_variation", its "kl" in nats, and whether its likeliest token "changed".
     """
-    before, after = (
-        log_probabilities(each, *trace.model_inputs()) for each in (model, intervene(model, heads, change, seed=seed))
-    )
+    changed_model = intervene(model, heads, change, seed=seed)
+    before = log_probabilities(model, *trace.model_inputs())
+    after = log_probabilities(changed_model, *trace.model_inputs())
     effect = {
         "total_variation": total_variation(before, after),
         "kl": jnp.sum(jnp.exp(before) * (before - after), axis=-1),
@@ -59,7 +96,20 @@ def intervention_effect(
     return jax.device_get(effect)
 
 
+@jax.jit
+def log_probabilities(model: SequenceModel, source: Sequences | None, inputs: Sequences) -> Array:
+    """Returns the log-probabilities [T,V] of each next token, for a batch of one sentence."""
+    return jax.nn.log_softmax(model(source, inputs)[0])
+
+
+def total_variation(log_p: Array, log_q: Array) -> Array:
+    """Returns ½ Σ |p - q| over the last axis."""
+    return jnp.sum(jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)), axis=-1) / 2
+
+
 def _change_heads(selected: np.ndarray, change: str, seed: int, request: Request) -> Request:
+    """Returns the request with a normalizer that changes the weights of the heads that `selected` [N] marks."""
+
     def normalizer(logits: Array, mask: Array | None) -> Array:
         weights = request.normalizer(logits, mask)
         changed: Any = 0
@@ -73,17 +123,8 @@ def _change_heads(selected: np.ndarray, change: str, seed: int, request: Request
 
 
 def _permute(weights: Array, visible: Array, seed: int) -> Array:
-    """Both sorts put the visible keys first: one in a random order, one in their own."""
+    """Shuffles each row's weights among its visible keys."""
+    # Both sorts put the visible keys first: the first in a random order, and the second in their own.
     shuffled = jnp.argsort(jnp.where(visible, jax.random.uniform(jax.random.key(seed), weights.shape), 2), axis=-1)
     ranks = jnp.argsort(jnp.argsort(~visible, axis=-1, stable=True), axis=-1)
     return jnp.take_along_axis(weights, jnp.take_along_axis(shuffled, ranks, axis=-1), axis=-1)
-
-
-@jax.jit
-def log_probabilities(model: SequenceModel, source: Sequences | None, inputs: Sequences) -> Array:
-    """[T,V], for a batch of one."""
-    return jax.nn.log_softmax(model(source, inputs)[0])
-
-
-def total_variation(log_p: Array, log_q: Array) -> Array:
-    return jnp.sum(jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)), axis=-1) / 2

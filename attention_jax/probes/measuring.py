@@ -1,7 +1,11 @@
 """Attending as a layer asks, while measuring its rows forward, or forward and backward.
 
-A backward pass can hand values out only as gradients. So a dummy input goes in, and a custom rule returns the
-measurements as its gradient: the norms of each row for a `listener`, and their tally for a `tap`.
+A backward pass can return values only as gradients. So a measurement has a dummy input, which changes no result, and
+a custom rule returns the measurement as that dummy's gradient. There are three dummies:
+
+- the gradient of `listener` is the norm of each row's gradient, at the weights and at the logits;
+- the gradient of `rows_dummy` is each row's forward statistics, saved from the forward pass;
+- the gradient of `tally_dummy` is the tally of those two. It is the only one that leaves this module.
 """
 
 import dataclasses
@@ -23,7 +27,7 @@ from attention_jax.stats.rows import RowGradients, Rows, centered_norm
 
 
 def attend_and_tally(query: Array, key: Array, value: Array, request: Request) -> tuple[Array, Array]:
-    """The output, and the tally of the forward statistics."""
+    """Returns the output, and the tally of the forward statistics."""
     if (problem := _blockwise_problem(query, key, value, request)) is not None:
         name = "blockwise_jvp" if request.implementation == "blockwise_jvp" else "blockwise"
         output, rows = dispatch.solve_with_rows(problem, name)
@@ -38,8 +42,8 @@ def attend_and_tally(query: Array, key: Array, value: Array, request: Request) -
     return output, tally.of(measured[0])
 
 
-def attend_with_tap(query: Array, key: Array, value: Array, request: Request, tap: Array) -> Array:
-    """The output. The gradient of `tap` [N, width] is the tally of all statistics."""
+def attend_and_tally_backward(query: Array, key: Array, value: Array, request: Request, tally_dummy: Array) -> Array:
+    """Returns the output. The gradient of `tally_dummy` [N, width] is the tally of all statistics."""
     if (problem := _blockwise_problem(query, key, value, request)) is not None:
 
         def blockwise(listener: RowGradients) -> tuple[Array, Rows]:
@@ -47,18 +51,18 @@ def attend_with_tap(query: Array, key: Array, value: Array, request: Request, ta
             return output, _for_tally(rows, request)
 
         by_row = jnp.sum(query, axis=-1).swapaxes(-1, -2)
-        return _tapped(blockwise, tap, by_row, inputs=(problem, request.is_real))
+        return _run_with_dummies(blockwise, tally_dummy, by_row, inputs=(problem, request.is_real))
 
     def normalizer(logits: Array, mask: Array | None) -> Array:
         rows = _rows_of(logits, mask, request)
         visible = jnp.ones_like(logits, bool) if mask is None else jnp.broadcast_to(mask, logits.shape)
 
         def normalize(listener: RowGradients) -> tuple[Array, Rows]:
-            tapped_logits = _listen(meshes.varying_like(logits, listener), listener.logits, None)
-            weights = request.normalizer(tapped_logits, mask)
-            return _listen(weights, listener.weights, visible), rows
+            measured_logits = _report_gradient_norm(meshes.varying_like(logits, listener), listener.logits, None)
+            weights = request.normalizer(measured_logits, mask)
+            return _report_gradient_norm(weights, listener.weights, visible), rows
 
-        return _tapped(normalize, tap, rows.entropy, inputs=rows)
+        return _run_with_dummies(normalize, tally_dummy, rows.entropy, inputs=rows)
 
     return attend_densely(query, key, value, dataclasses.replace(request, normalizer=normalizer)).output
 
@@ -72,7 +76,10 @@ def check_heads(path: str, query: Array, heads: int) -> None:
 
 
 def _blockwise_problem(query: Array, key: Array, value: Array, request: Request) -> Problem | None:
-    """cuDNN shows nothing of its rows, so under a probe the size of the problem decides."""
+    """Returns the call as a problem for the blockwise back end, or None if it is to be measured densely.
+
+    cuDNN reports nothing about its rows, so a request for it is treated as a request for no particular back end.
+    """
     problem = request.fused_problem(query, key, value)
     if problem is None or 0 in problem.logits_shape:
         return None
@@ -81,8 +88,8 @@ def _blockwise_problem(query: Array, key: Array, value: Array, request: Request)
 
 
 def _rows_of(logits: Array, mask: Array | None, request: Request) -> Rows:
-    """The Jacobian is that of the request's own normalizer, before any dropout."""
-    # The -inf of hidden keys is no fault of the model's.
+    """Measures each row. The Jacobian is that of the request's own normalizer, before any dropout."""
+    # `debug_infs` must not report the -inf that hides a key, since the model did not produce it.
     with jax.debug_infs(False):
         return _for_tally(Rows.from_logits(logits, mask, request.normalizer), request)
 
@@ -91,35 +98,53 @@ def _for_tally(rows: Rows, request: Request) -> Rows:
     return jax.tree.map(lambda x: x.astype(jnp.float32), jax.lax.stop_gradient(rows)).without_padding(request.is_real)
 
 
-def _tapped(run: Callable[[RowGradients], tuple[Array, Rows]], tap: Array, by_row: Array, *, inputs: Any) -> Array:
-    """The result of `run(listener)`. Going backward, its rows and the listener's norms meet in one tally."""
+def _run_with_dummies(
+    run: Callable[[RowGradients], tuple[Array, Rows]], tally_dummy: Array, by_row: Array, *, inputs: Any
+) -> Array:
+    """Returns the result of `run(listener)`, and makes the gradient of `tally_dummy` the tally of its rows.
+
+    `by_row` is any array with an entry for each row, and `inputs` is all that the rows are computed from.
+    """
     # Each dummy must be mapped and sharded as the rows are, or their measurements would be summed on the way back.
-    blank = jnp.zeros_like(by_row, jnp.float32) + meshes.zero_like_all(inputs)
-    relay, listener = _collect(tap + sum_by_head(blank)[:, None], blank)
+    zeros = jnp.zeros_like(by_row, jnp.float32) + meshes.zero_like_all(inputs)
+    rows_dummy, listener = _make_row_dummies(tally_dummy + sum_by_head(zeros)[:, None], zeros)
     result, rows = run(listener)
-    return _hand_back(result, jax.tree.map(lambda x: x + blank, rows), relay)
+    return _report_rows(result, jax.tree.map(lambda x: x + zeros, rows), rows_dummy)
 
 
 @jax.custom_vjp
-def _collect(tap: Array, blank: Array) -> tuple[Rows, RowGradients]:
-    return Rows(*[blank] * len(Rows._fields)), RowGradients(blank, blank)
+def _make_row_dummies(tally_dummy: Array, zeros: Array) -> tuple[Rows, RowGradients]:
+    """Returns `rows_dummy` and `listener`. Going backward, it tallies their gradients as that of `tally_dummy`."""
+    return Rows(*[zeros] * len(Rows._fields)), RowGradients(zeros, zeros)
+
+
+_make_row_dummies.defvjp(
+    lambda tally_dummy, zeros: (_make_row_dummies(tally_dummy, zeros), None),
+    lambda _, measured: (tally.of(*measured), None),
+)
 
 
 @jax.custom_vjp
-def _hand_back(result: Array, rows: Rows, relay: Rows) -> Array:
+def _report_rows(result: Array, rows: Rows, rows_dummy: Rows) -> Array:
+    """Returns `result` unchanged. Going backward, it gives `rows` as the gradient of `rows_dummy`."""
     return result
 
 
+_report_rows.defvjp(lambda result, rows, rows_dummy: (result, rows), lambda rows, at_result: (at_result, None, rows))
+
+
 @jax.custom_vjp
-def _listen(x: Array, listener: Array, centered_over: Array | None) -> Array:
+def _report_gradient_norm(x: Array, listener: Array, centered_over: Array | None) -> Array:
+    """Returns `x` unchanged. Going backward, it gives the norm of each row's gradient as the gradient of `listener`.
+
+    With the mask `centered_over`, the norm is that of a row's visible entries, less their mean.
+    """
     return x
 
 
-def _listen_backward(centered_over: Array | None, at_x: Array) -> tuple[Array, Array, None]:
+def _report_gradient_norm_backward(centered_over: Array | None, at_x: Array) -> tuple[Array, Array, None]:
     norms = safe_norm(at_x) if centered_over is None else centered_norm(at_x, centered_over)
     return at_x, norms.astype(jnp.float32), None
 
 
-_collect.defvjp(lambda tap, blank: (_collect(tap, blank), None), lambda _, measured: (tally.of(*measured), None))
-_hand_back.defvjp(lambda result, rows, relay: (result, rows), lambda rows, at_result: (at_result, None, rows))
-_listen.defvjp(lambda x, listener, centered_over: (x, centered_over), _listen_backward)
+_report_gradient_norm.defvjp(lambda x, listener, centered_over: (x, centered_over), _report_gradient_norm_backward)

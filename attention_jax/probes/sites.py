@@ -20,7 +20,8 @@ from attention_jax.probes.names import SiteName, in_layer_order
 Model = TypeVar("Model", bound=nnx.Module)
 # (the layer's path, which of its stacked copies is running, query, key, value, request) -> output
 SiteFn = Callable[[str, Array | int, Array, Array, Array, Request], Array]
-# The smallest normal float16. It survives any cast of the parameters, and adds nothing to a penalty on them.
+# The value that marks a copy of a stacked layer, in `_StackedAttentionFn`. As the smallest normal float16, it survives
+# any cast of the parameters, and adds next to nothing to a penalty on them.
 _MARK = 2.0**-14
 
 
@@ -42,14 +43,14 @@ class Layer(NamedTuple):
         return kernel.reshape(len(self.sites), *kernel.shape[-3:])
 
     def zeros_by_head(self, width: int) -> Array:
-        """float32 [sites, heads, width]. On a mesh, the heads lie where those of W_Q do."""
+        """Returns float32 zeros [sites, heads, width]. On a mesh, the heads are sharded as those of W_Q are."""
         kernel = self.kernel("query")
         heads = jnp.zeros(self.module.num_heads) if kernel is None else jnp.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)))
         return jnp.zeros((len(self.sites), 1, width), jnp.float32) + heads.astype(jnp.float32)[None, :, None]
 
 
 def find_sites(model: nnx.Module) -> dict[str, Any]:
-    """Each attention module by its path, in layer order."""
+    """Returns each attention module by its path, in layer order."""
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a flax.nnx.Module")
     modules = {
@@ -61,6 +62,7 @@ def find_sites(model: nnx.Module) -> dict[str, Any]:
 
 
 def find_layers(model: nnx.Module) -> dict[str, Layer]:
+    """Returns each attention module by its path, with the names of its sites if it is a stack of layers."""
     layers = {}
     for path, module in find_sites(model).items():
         axes = _stack_axes(module)
@@ -70,13 +72,13 @@ def find_layers(model: nnx.Module) -> dict[str, Layer]:
 
 
 def by_site(layers: Mapping[str, Layer], paths: Any, result: Callable[[str, int], Any]) -> dict[str, Any]:
-    """{site: result(path, index in the stack)} for the layers at these paths, in layer order."""
+    """Returns {site: result(path, index in the stack)} for the layers at these paths, in layer order."""
     results = {site: result(path, index) for path in paths for index, site in enumerate(layers[path].sites)}
     return {SiteName(site): results[site] for site in in_layer_order(results)}
 
 
 def rewire(model: Model, site_fn: SiteFn) -> Model:
-    """A copy of the model in which every attention layer calls `site_fn`."""
+    """Returns a copy of the model in which every attention layer calls `site_fn`."""
     copy = nnx.clone(model)
     for path, layer in find_layers(copy).items():
         connect = functools.partial(_connect, site_fn, path, layer.module.attention_fn)
@@ -88,7 +90,7 @@ def rewire(model: Model, site_fn: SiteFn) -> Model:
 
 
 def with_edits(model: Model, edits: Mapping[str, Callable[[Request], Request]]) -> Model:
-    """A copy of the model in which these sites change each request before they attend."""
+    """Returns a copy of the model in which these sites change each request before they attend."""
     copy = nnx.clone(model)
     for site, layer in find_sites(copy).items():
         if site in edits:
@@ -105,10 +107,15 @@ def require_reached(reached: object) -> None:
 
 
 class _StackedAttentionFn(nnx.Module):
-    """Knows which copy of a stacked layer is running: its one-hot marks are sliced along with the parameters."""
+    """The `attention_fn` of a stack of layers, which tells `site_fn` the index of the copy that is running.
+
+    It holds a one-hot row for each copy. A scan slices those rows along with the parameters, so a call sees only the
+    row of its own copy.
+    """
 
     def __init__(self, path: str, stack_shape: tuple[int, ...], connect: Callable[[Array], Callable[..., Array]]):
-        self.path, self.connect = path, connect
+        self.path = path
+        self.connect = connect
         marks = _MARK * np.eye(math.prod(stack_shape), dtype=np.float32)
         self.marks = nnx.Param(jnp.asarray(marks.reshape(*stack_shape, -1)))
 
@@ -122,7 +129,7 @@ class _StackedAttentionFn(nnx.Module):
 
 
 def _connect(site_fn: SiteFn, path: str, old: Any, index: Array | int) -> Callable[..., Array]:
-    """The `attention_fn` that does what `old` did, through `site_fn`."""
+    """Returns the `attention_fn` that does what `old` did, but through `site_fn`."""
     new: AttentionFn = functools.partial(site_fn, path, index)
     if isinstance(old, FlaxAttentionFn):
         return dataclasses.replace(old, attention_fn=new)
@@ -143,18 +150,19 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def _stack_axes(module: Any) -> tuple[int, ...]:
-    """The axes that W_Q has beyond its own. They lead, or there is one, and it follows the inputs."""
+    """Returns the axes along which W_Q is stacked: any number of leading axes, or one axis after the input axis."""
     if module.query is None:
         return ()
     shape = module.query.kernel.shape
-    own_axes, inputs = (2, module.width) if isinstance(module, Attention) else (3, module.in_features)
+    own_axes = 2 if isinstance(module, Attention) else 3
+    inputs = module.width if isinstance(module, Attention) else module.in_features
     if len(shape) == own_axes + 1 and shape[0] == inputs != shape[1]:
         return (1,)
     return tuple(range(len(shape) - own_axes))
 
 
 def _stacked_names(model: nnx.Module, path: str, shape: tuple[int, ...]) -> list[str]:
-    """The index follows the outermost module that is stacked as a whole, as it would in an `nnx.List`."""
+    """Names each copy as an `nnx.List` would: its index follows the outermost module that is stacked as a whole."""
     holders = [
         _name(holder_path)
         for holder_path, holder in nnx.iter_modules(model)
