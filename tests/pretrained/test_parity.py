@@ -1,22 +1,16 @@
 """Our T5 and GPT-2 against transformers: tiny random models always, and the real weights where the hub answers."""
 
-import json
-import shutil
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import probes
-from attention_jax.errors import InputError
 from attention_jax.loading import load
 from attention_jax.nn import Sequences
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-tokenizers, safetensors = pytest.importorskip("tokenizers"), pytest.importorskip("safetensors.numpy")
+tokenizers = pytest.importorskip("tokenizers")
 
 SENTENCES = ["translate English to French: The agreement was signed in August 1992.", "A  café, ½ </s> 猫 ok "]
 T5 = {"d_model": 16, "d_kv": 6, "d_ff": 20, "num_layers": 2, "num_decoder_layers": 1, "num_heads": 2}
@@ -87,47 +81,3 @@ def test_real_weights(name):
     translator = load(name)
     assert translator.tokenizer.encode(SENTENCES) == reference(SENTENCES).input_ids
     assert_parity(translator, name)
-
-
-@pytest.mark.parametrize(
-    ("config", "tensors", "cause"),
-    [
-        ({"model_type": "bert"}, {}, "model_type 'bert'"),
-        ({"activation_function": "mish"}, {}, "activation_function = 'mish'"),
-        ({"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx"),
-        ({"n_layer": 3}, {}, r"lacks 12 tensors.*h\.2\."),
-        ({"n_positions": 64}, {}, r"wpe\.weight gives float32\[32, 16\]"),
-        ({}, {"adapter": np.zeros(1)}, "unexpected tensors, such as adapter"),
-    ],
-)
-def test_what_is_not_supported_is_named(tiny, tmp_path, config, tensors, cause):
-    folder = shutil.copytree(tiny / "gpt2", tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    safetensors.save_file(safetensors.load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
-    with pytest.raises(InputError, match=cause):
-        load(folder)
-
-
-def test_input_past_the_models_length_is_refused(tiny):
-    with pytest.raises(InputError, match=r"line 2 is longer than .* 32 tokens"):
-        load(tiny / "gpt2").translate(["A", "A " * 40])
-
-
-def test_settings_that_add_no_parameter_apply(tiny):
-    source = Sequences.pad([[3, 4, 5, 6]])
-    observe = jax.jit(probes.observe(lambda model: model(source, source)))
-    flat = observe(load(tiny / "t5", {"model.attention.normalizer": "uniform"}).model)[1]
-    assert_allclose(flat["decoder.blocks.0.cross_attention"]["effective_keys"], 4, rtol=1e-5)
-    with pytest.raises(InputError, match="add the parameter"):
-        load(tiny / "t5", {"model.attention.qk_norm": True})
-
-
-def test_no_pytorch_is_needed_and_no_network_is_explained(tiny, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    code = (
-        "import sys; sys.modules.update(torch=None, transformers=None); from attention_jax.loading import load;"
-        f"print(load({str(tiny / 't5')!r}).model.vocab_size); load('example/not-cached')"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout.strip() == "16"
-    assert "is not cached" in result.stderr.splitlines()[-1]

@@ -1,0 +1,228 @@
+"""The loaders on tiny folders that the tests write, against NumPy. No test here needs PyTorch or the network."""
+
+import io
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+import tokenizers
+from numpy.testing import assert_allclose, assert_array_equal
+
+from attention_jax import probes
+from attention_jax.errors import InputError
+from attention_jax.loading import load
+from attention_jax.nn import Sequences
+from tests.pretrained import reference
+
+# As in the published files, an option that has its default is left out.
+T5_CONFIG = {
+    "model_type": "t5",
+    "vocab_size": reference.VOCABULARY,
+    "d_model": reference.WIDTH,
+    "d_kv": reference.T5_HEAD,
+    "d_ff": reference.HIDDEN,
+    "num_heads": reference.HEADS,
+    "num_layers": reference.T5_LAYERS["encoder"],
+    "num_decoder_layers": reference.T5_LAYERS["decoder"],
+    "relative_attention_num_buckets": reference.BUCKETS,
+    "relative_attention_max_distance": reference.MAX_DISTANCE,
+}
+FLAN_CONFIG = T5_CONFIG | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+GPT2_CONFIG = {
+    "model_type": "gpt2",
+    "vocab_size": reference.VOCABULARY,
+    "n_embd": reference.WIDTH,
+    "n_head": reference.HEADS,
+    "n_layer": reference.GPT2_LAYERS,
+    "n_positions": reference.GPT2_POSITIONS,
+    "eos_token_id": 1,
+}
+T5, FLAN, GPT2 = reference.t5_tensors(flan=False), reference.t5_tensors(flan=True), reference.gpt2_tensors()
+WORDS = ["<pad>", "</s>", "<unk>", *"abcdefghijklmnop"]
+# The longer sentence on each side reaches past T5's greatest distance, and the shorter one is padded.
+SOURCES, INPUTS = ([np.random.default_rng(n).integers(len(WORDS), size=n) for n in ns] for ns in ((13, 4), (5, 12)))
+
+
+def write_model(folder, config, tensors, *, words=WORDS):
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@jax.jit
+def logits(model, source, inputs):
+    return model(source, inputs)
+
+
+def assert_rows_match(found, expected):
+    for row, wanted in zip(np.asarray(found), expected, strict=True):
+        assert_allclose(row[: len(wanted)], wanted, atol=3e-5 * np.abs(wanted).max(), rtol=0)
+
+
+T5_COPIES = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"]
+T5_FOLDERS = {
+    "t5": (T5_CONFIG, T5, False),
+    "t5 with copies of its embeddings": (T5_CONFIG, T5 | dict.fromkeys(T5_COPIES, T5["shared.weight"]), False),
+    "flan": (FLAN_CONFIG, FLAN, True),
+    "flan, called tied": (FLAN_CONFIG | {"tie_word_embeddings": True, "scale_decoder_outputs": False}, FLAN, True),
+}
+
+
+@pytest.mark.parametrize("name", T5_FOLDERS)
+def test_t5_logits_match_numpy(tmp_path, name):
+    config, tensors, flan = T5_FOLDERS[name]
+    model = load(write_model(tmp_path, config, tensors)).model
+    expected = [reference.t5_logits(tensors, *pair, flan=flan) for pair in zip(SOURCES, INPUTS, strict=True)]
+    assert_rows_match(logits(model, Sequences.pad(SOURCES), Sequences.pad(INPUTS)), expected)
+
+
+@pytest.mark.parametrize(("prefix", "dtype"), [("", np.float32), ("transformer.", np.float32), ("", np.float16)])
+def test_gpt2_logits_match_numpy(tmp_path, prefix, dtype):
+    tensors = {name: x.astype(dtype) for name, x in GPT2.items()}
+    model = load(write_model(tmp_path, GPT2_CONFIG, {prefix + name: x for name, x in tensors.items()})).model
+    expected = [reference.gpt2_logits(tensors, ids) for ids in INPUTS]
+    assert_rows_match(logits(model, None, Sequences.pad(INPUTS)), expected)
+
+
+@pytest.mark.parametrize("name", ["flan", "gpt2"])
+def test_greedy_decoding_matches_numpy(tmp_path, name):
+    """This also covers the tokenizer, T5's default start and end tokens, and GPT-2's prompt in the cache."""
+    translator = load(write_model(tmp_path, *{"flan": (FLAN_CONFIG, FLAN), "gpt2": (GPT2_CONFIG, GPT2)}[name]))
+    prompt, written, total = [5, 3, 10, 7], [], 0
+    while len(written) < 6 and 1 not in written:
+        if name == "gpt2":
+            last = reference.gpt2_logits(GPT2, prompt + written)[-1]
+        else:
+            last = reference.t5_logits(FLAN, prompt, [0, *written], flan=True)[-1]
+        written.append(int(last.argmax()))
+        total += last.max() - np.log(np.exp(last).sum())
+    ((found,),) = translator.n_best(["c a h e"], 1, beam=1, max_tokens=6)
+    assert (translator.tokenizer.end_id, found.ids) == (1, written)
+    assert found.score == pytest.approx(total / len(written), abs=1e-4)
+
+
+def test_a_model_in_shards_equals_the_model_in_one_file(tmp_path):
+    whole = load(write_model(tmp_path, GPT2_CONFIG, GPT2)).model
+    (tmp_path / "model.safetensors").unlink()
+    shard_of = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(GPT2)}
+    for shard in set(shard_of.values()):
+        safetensors.numpy.save_file({name: x for name, x in GPT2.items() if shard_of[name] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    jax.tree.map(assert_array_equal, load(tmp_path).model, whole)
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(InputError, match=r"has no part-1\.safetensors"):
+        load(tmp_path)
+
+
+def test_a_byte_level_tokenizer_is_read_from_vocab_and_merges(tmp_path):
+    (write_model(tmp_path, GPT2_CONFIG, GPT2) / "tokenizer.json").unlink()
+    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "<|endoftext|>": 1, "b": 2, "Ġ": 3, "Ġa": 4, "ab": 5}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ a\na b\n", encoding="utf-8")
+    tokenizer = load(tmp_path).tokenizer
+    assert tokenizer.encode(["ab ab<|endoftext|>"]) == [[5, 4, 2, 1]]
+    assert tokenizer.pieces([5, 4, 2, 1]) == ["ab", " a", "b", " <|endoftext|>"]
+    assert tokenizer.decode([5, 4, 2, 1]) == "ab ab"
+
+
+def test_a_sentencepiece_tokenizer_gains_the_end_token(tmp_path):
+    (write_model(tmp_path, T5_CONFIG, T5) / "tokenizer.json").unlink()
+    stored = io.BytesIO()
+    options = {"model_type": "char", "vocab_size": 7, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["abc cab"]), model_writer=stored, minloglevel=2, **options
+    )
+    (tmp_path / "spiece.model").write_bytes(stored.getvalue())
+    expected = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue()).encode("a cb")
+    assert load(tmp_path).tokenizer.encode(["a cb"]) == [[*expected, 1]]
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        (GPT2_CONFIG | {"model_type": "bert"}, GPT2, "model_type 'bert'"),
+        (GPT2_CONFIG | {"activation_function": "mish"}, GPT2, "activation_function = 'mish'"),
+        (GPT2_CONFIG | {"scale_attn_by_inverse_layer_idx": True}, GPT2, "scale_attn_by_inverse_layer_idx = True"),
+        (GPT2_CONFIG | {"add_cross_attention": True}, GPT2, "add_cross_attention = True"),
+        (GPT2_CONFIG | {"n_embd": "16"}, GPT2, "n_embd = '16', but a whole number"),
+        (GPT2_CONFIG | {"n_layer": 3}, GPT2, r"lacks 12 tensors.*h\.2\."),
+        (GPT2_CONFIG | {"n_layer": 1}, GPT2, r"12 unexpected tensors, such as h\.1\."),
+        (GPT2_CONFIG | {"n_positions": 64}, GPT2, r"wpe\.weight gives float32\[32, 16\]"),
+        (GPT2_CONFIG, GPT2 | {"adapter": np.zeros(1)}, "unexpected tensors, such as adapter"),
+        (GPT2_CONFIG, GPT2 | {"ln_f.bias": np.zeros(16, np.int8)}, r"ln_f\.bias gives int8\[16\]"),
+        (T5_CONFIG | {"feed_forward_proj": "gelu"}, T5, "feed_forward_proj = 'gelu'"),
+        (T5_CONFIG | {"is_encoder_decoder": False}, T5, "is_encoder_decoder = False"),
+        (T5_CONFIG | {"tie_word_embeddings": False}, T5, r"lacks 1 tensors.*lm_head\.weight"),
+        (T5_CONFIG, FLAN, r"lacks 5 tensors.*DenseReluDense\.wi\.weight"),
+    ],
+)
+def test_what_is_not_supported_is_named(tmp_path, config, tensors, cause):
+    with pytest.raises(InputError, match=cause):
+        load(write_model(tmp_path, config, tensors))
+
+
+@pytest.mark.parametrize(
+    ("filename", "content", "cause"),
+    [
+        ("config.json", "{", r"config\.json is not valid JSON"),
+        ("config.json", "[]", r"config\.json must hold a JSON object"),
+        ("model.safetensors", "cut short", r"model\.safetensors is damaged"),
+        ("model.safetensors", None, "pickled weights are not read"),
+        ("tokenizer.json", "{}", "the tokenizer of .* is damaged"),
+        ("tokenizer.json", None, r"has no tokenizer\.json, spiece\.model or vocab\.json"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_named(tmp_path, filename, content, cause):
+    path = write_model(tmp_path, GPT2_CONFIG, GPT2) / filename
+    path.unlink()
+    if content is not None:
+        path.write_text(content)
+    with pytest.raises(InputError, match=cause):
+        load(tmp_path)
+
+
+def test_a_tokenizer_larger_than_the_embeddings_is_refused(tmp_path):
+    with pytest.raises(InputError, match="tokenizer of 20 tokens, but embeds only 19"):
+        load(write_model(tmp_path, GPT2_CONFIG, GPT2, words=[*WORDS, "extra"]))
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    write_model(tmp_path, GPT2_CONFIG, GPT2)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(InputError, match=r"need safetensors: install .*\[pretrained\]"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(("tokens", "cause"), [(40, "line 2 is longer than .* 32 tokens"), (32, "line 2 fills")])
+def test_input_that_leaves_no_room_to_write_is_refused(tmp_path, tokens, cause):
+    with pytest.raises(InputError, match=cause):
+        load(write_model(tmp_path, GPT2_CONFIG, GPT2)).translate(["a", "a " * tokens])
+
+
+def test_only_settings_that_add_no_parameter_apply(tmp_path):
+    write_model(tmp_path, T5_CONFIG, T5)
+    source = Sequences.pad([[3, 4, 5, 6]])
+    observe = jax.jit(probes.observe(lambda model: model(source, source)))
+    flat = observe(load(tmp_path, {"model.attention.normalizer": "uniform"}).model)[1]
+    assert_allclose(flat["decoder.blocks.0.cross_attention"]["effective_keys"], 4, rtol=1e-5)
+    with pytest.raises(InputError, match="add the parameter"):
+        load(tmp_path, {"model.attention.qk_norm": True})
+
+
+def test_no_pytorch_is_needed_and_no_network_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    write_model(tmp_path, T5_CONFIG, T5)
+    code = (
+        "import sys; sys.modules.update(torch=None, transformers=None); from attention_jax.loading import load;"
+        f"print(load({str(tmp_path)!r}).model.vocab_size); load('example/not-cached')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.strip() == "19"
+    assert "is not cached" in result.stderr.splitlines()[-1]
