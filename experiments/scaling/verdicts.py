@@ -146,12 +146,13 @@ def _onset(grid: Table) -> Finding:
 
 def _harm(arms: Table) -> Row:
     scaled, unscaled = (arms.where(scale=scale) for scale in ("scaled", "unscaled"))
-    log_losses = [np.log(arm["loss"]) for arm in (unscaled, scaled)]
-    hurts = exceeds(*log_losses)
+    log_scaled = np.log(scaled["loss"])
+    log_unscaled = np.log(unscaled["loss"])
+    hurts = exceeds(log_unscaled, log_scaled)
     text = f"{spread(scaled['loss'], '.2f')} → {spread(unscaled['loss'], '.2f')}"
     return {
         "hurts": hurts,
-        "hurts_by_half": exceeds(*log_losses, by=np.log(1.5)),
+        "hurts_by_half": exceeds(log_unscaled, log_scaled, by=np.log(1.5)),
         "ratio": unscaled["loss"].mean() / scaled["loss"].mean(),
         "saturated": unscaled["first_saturated"].mean(),
         "text": f"**{text}**" if hurts else text,
