@@ -40,7 +40,11 @@ def test_a_smoke_run_writes_what_the_full_one_did(name, tmp_path, monkeypatch, c
         runpy.run_module(f"experiments.{name}", run_name="__main__")
     written = Path(capsys.readouterr().out.strip())
     smoke, full = (json.loads(file.read_bytes()) for file in (written, findings.RESULTS[name]))
-    assert {part: set(rows[0]) for part, rows in smoke.items()} == {part: set(rows[0]) for part, rows in full.items()}
+    expected = {part: set(rows[0]) for part, rows in full.items()}
+    if name == "scaling":
+        # The stored runs were probed before transmission existed. The verdicts read a missing column as false.
+        expected["translation"].add("has_transmission")
+    assert {part: set(rows[0]) for part, rows in smoke.items()} == expected
     assert all(len({row["seed"] for row in rows}) >= 3 for rows in full.values() if "seed" in rows[0])
 
 
