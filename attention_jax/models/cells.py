@@ -38,13 +38,13 @@ class Cell(nnx.Module):
         if self.kind == "gru":
             from_input = jnp.split(projected, 3, axis=-1)
             from_state = jnp.split(recurrent, 3, axis=-1)
-            reset = _sigmoid(from_input[0] + from_state[0])
-            update = _sigmoid(from_input[1] + from_state[1])
+            reset = jax.nn.sigmoid(from_input[0] + from_state[0])
+            update = jax.nn.sigmoid(from_input[1] + from_state[1])
             candidate = jnp.tanh(from_input[2] + reset * from_state[2])
             return (candidate + update * (state[0] - candidate),)
         write, forget, candidate, read = jnp.split(projected + recurrent, 4, axis=-1)
-        memory = _sigmoid(forget + 1) * state[1] + _sigmoid(write) * jnp.tanh(candidate)
-        return _sigmoid(read) * jnp.tanh(memory), memory
+        memory = jax.nn.sigmoid(forget + 1) * state[1] + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        return jax.nn.sigmoid(read) * jnp.tanh(memory), memory
 
     def scan(self, inputs: Array, is_real: Array, *, reverse: bool) -> tuple[Array, Array]:
         """Reads inputs [B,S,D], and returns the outputs [B,S,size] and the last one. Padding leaves the state as is."""
@@ -86,8 +86,3 @@ class RecurrentEncoder(nnx.Module):
             x = jnp.concatenate([outputs for outputs, _ in passes], axis=-1)
             last = jnp.concatenate([last_output for _, last_output in passes], axis=-1)
         return x, last
-
-
-def _sigmoid(x: Array) -> Array:
-    # One tanh is cheaper on a CPU than an exponential and a division.
-    return 0.5 * jnp.tanh(0.5 * x) + 0.5
