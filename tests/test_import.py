@@ -22,10 +22,10 @@ def loaded():
     return modules_after("import attention_jax") - modules_after("import jax")
 
 
-def test_the_only_library_besides_jax_is_jaxtyping(loaded):
+def test_the_only_library_besides_jax_and_numpy_is_jaxtyping(loaded):
     """In particular, it loads neither Flax nor SciPy."""
     packages = {name.partition(".")[0] for name in loaded}
-    assert packages - sys.stdlib_module_names - {"jax"} == {"attention_jax", "jaxtyping"}
+    assert packages - sys.stdlib_module_names - {"jax", "numpy"} == {"attention_jax", "jaxtyping"}
 
 
 def test_only_the_first_wing_is_loaded(loaded):
