@@ -98,7 +98,8 @@ def gradients(
 
     fields: dict[str, Any] = {name: x.astype(jnp.result_type(getattr(problem, name))) for name, x in grads.items()}
     if totals.norm_sums is not None and units is not None and visible_keys is not None:
-        weight_norms, logit_norms = totals.norm_sums.norms(grad_dominant, visible_keys, units)
+        term_sizes = jnp.sum(jnp.abs(grad_output * forward.output), axis=-1).swapaxes(1, 2) * inverse_total
+        weight_norms, logit_norms = totals.norm_sums.norms(grad_dominant, term_sizes, visible_keys, units)
         fields["listener"] = RowGradients(
             weights=(weight_norms * forward.total).astype(jnp.float32), logits=logit_norms.astype(jnp.float32)
         )

@@ -7,5 +7,6 @@ The model itself has no measuring code, so a probe that is off costs nothing. A 
 
 from attention_jax.probes.forward import attention_maps, observe
 from attention_jax.probes.gradients import position_gradients, projection_norms, value_and_grad
+from attention_jax.probes.names import in_layer_order
 
-__all__ = ["attention_maps", "observe", "position_gradients", "projection_norms", "value_and_grad"]
+__all__ = ["attention_maps", "in_layer_order", "observe", "position_gradients", "projection_norms", "value_and_grad"]

@@ -72,7 +72,7 @@ def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.
             raise _cannot_gather("vmap") from None
         sites.require_reached(reached)
         pooled = {path: meshes.sum_to_match(totals[path][...], zeros[path]) for path in reached}
-        return result, sites.by_site(layers, reached, lambda path, index: tally.summarize(pooled[path][index]))
+        return result, sites.by_site(layers, reached, lambda path, index: layers[path].summarize(pooled[path], index))
 
     return observed
 
@@ -139,6 +139,8 @@ def _join_calls(path: str, calls: list[tuple[Array | int, Array]], copies: int) 
         # Under `jit`, the index of the copy that made a call is traced, so Python cannot sort by it.
         order = jnp.argsort(jnp.array(indices), stable=True)
         weights = tuple(jax.lax.select_n(call.astype(jnp.int32), *weights) for call in order)
+        is_unknown = jnp.any(jnp.array(indices) == copies)
+        weights = tuple(jnp.where(is_unknown, jnp.nan, x) for x in weights)
     return [jnp.concatenate(weights[start : start + per_copy], axis=-2) for start in range(0, len(calls), per_copy)]
 
 

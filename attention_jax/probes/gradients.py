@@ -85,7 +85,7 @@ def value_and_grad(
         value, (gradients, tallies) = jax.value_and_grad(loss, (0, 1), has_aux=has_aux)(params, dummies)
         sites.require_reached(reached)
         gradients = nnx.merge(structure, gradients, *rest, copy=True)
-        statistics = sites.by_site(layers, reached, lambda path, index: tally.summarize(tallies[path][index]))
+        statistics = sites.by_site(layers, reached, lambda path, index: layers[path].summarize(tallies[path], index))
         return value, gradients, with_projection_norms(statistics, gradients, "gradient")
 
     return probed

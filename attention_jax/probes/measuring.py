@@ -130,7 +130,11 @@ def _report_rows(result: Array, rows: Rows, rows_dummy: Rows) -> Array:
     return result
 
 
-_report_rows.defvjp(lambda result, rows, rows_dummy: (result, rows), lambda rows, at_result: (at_result, None, rows))
+# The forward rule calls the function again, so that the rows also reach a derivative taken around another one.
+_report_rows.defvjp(
+    lambda result, rows, rows_dummy: (_report_rows(result, rows, rows_dummy), rows),
+    lambda rows, at_result: (at_result, None, rows),
+)
 
 
 @jax.custom_vjp

@@ -1,32 +1,34 @@
 """The names of sites, and their order."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # In our models, these parts run before the parts beside them.
 _RUNS_FIRST = ("encoder", "self_attention")
 
 
-class SiteName(str):
-    """A string that sorts in layer order. JAX sorts the keys of every dictionary that passes through `jit`."""
-
-    def __lt__(self, other: str) -> bool:
-        return _sort_key(self) < _sort_key(other)
-
-    def __gt__(self, other: str) -> bool:
-        return _sort_key(self) > _sort_key(other)
-
-    def __le__(self, other: str) -> bool:
-        return _sort_key(self) <= _sort_key(other)
-
-    def __ge__(self, other: str) -> bool:
-        return _sort_key(self) >= _sort_key(other)
-
-
 def in_layer_order(sites: Iterable[str]) -> list[str]:
-    """Sorts sites: block 9 before block 10, an encoder before its decoder, and self- before cross-attention."""
+    """Sorts site names: block 9 before block 10, an encoder before its decoder, and self- before cross-attention.
+
+    A probe returns its sites in this order, but JAX sorts the keys of a dictionary as text when it leaves `jit`.
+
+    Args:
+        sites: Site names, or a dictionary that has them as keys.
+
+    Returns:
+        The names, in order.
+
+    Example:
+        >>> from attention_jax import probes
+        >>> probes.in_layer_order(["blocks.10.attention", "blocks.2.attention"])
+        ['blocks.2.attention', 'blocks.10.attention']
+    """
     return sorted(sites, key=_sort_key)
+
+
+def with_sites_in_order(by_site: Mapping[str, Any]) -> dict[str, Any]:
+    return {site: by_site[site] for site in in_layer_order(by_site)}
 
 
 def site_kind(site: str) -> str:

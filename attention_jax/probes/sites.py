@@ -15,7 +15,8 @@ from jax import Array
 from attention_jax.nn import Attention
 from attention_jax.nn.flax_adapter import FlaxAttentionFn
 from attention_jax.nn.request import AttentionFn, Edited, Request, attend_as_requested
-from attention_jax.probes.names import SiteName, in_layer_order
+from attention_jax.probes.names import with_sites_in_order
+from attention_jax.stats import tally
 
 Model = TypeVar("Model", bound=nnx.Module)
 # (the layer's path, which of its stacked copies is running, query, key, value, request) -> output
@@ -35,18 +36,30 @@ class Layer(NamedTuple):
 
     def kernel(self, name: str) -> Array | None:
         """The projection "query", "key" or "value" as [sites, inputs, heads, head size], if there is one."""
-        if (projection := getattr(self.module, name)) is None:
+        if (stored := _stored_kernel(self.module, name)) is None:
             return None
-        kernel = jnp.moveaxis(projection.kernel[...], self.stack_axes, range(len(self.stack_axes)))
+        kernel = jnp.moveaxis(stored[...], self.stack_axes, range(len(self.stack_axes)))
         if isinstance(self.module, Attention):
             kernel = kernel.reshape(*kernel.shape[:-1], -1, self.module.head_dim)
         return kernel.reshape(len(self.sites), *kernel.shape[-3:])
 
     def zeros_by_head(self, width: int) -> Array:
-        """Returns float32 zeros [sites, heads, width]. On a mesh, the heads are sharded as those of W_Q are."""
+        """Returns an empty tally for each site, [sites, heads, width], with heads sharded as those of W_Q are.
+
+        A stack gets one more, for calls from a copy that could not be identified.
+        """
+        count = len(self.sites) + bool(self.stack_axes)
         kernel = self.kernel("query")
         heads = jnp.zeros(self.module.num_heads) if kernel is None else jnp.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)))
-        return jnp.zeros((len(self.sites), 1, width), jnp.float32) + heads.astype(jnp.float32)[None, :, None]
+        return jnp.zeros((count, 1, width), jnp.float32) + heads.astype(jnp.float32)[None, :, None]
+
+    def summarize(self, tallies: Array, index: int) -> tally.Summary:
+        """Returns one site's statistics. They are NaN if any call in the stack could not be identified."""
+        summary = tally.summarize(tallies[index])
+        if not self.stack_axes:
+            return summary
+        is_unknown = jnp.any(tallies[-1] != 0)
+        return jax.tree.map(lambda x: jnp.where(is_unknown, jnp.nan, x), summary)
 
 
 def find_sites(model: nnx.Module) -> dict[str, Any]:
@@ -58,7 +71,7 @@ def find_sites(model: nnx.Module) -> dict[str, Any]:
         for path, module in nnx.iter_modules(model)
         if isinstance(module, Attention | nnx.MultiHeadAttention)
     }
-    return {path: modules[path] for path in in_layer_order(modules)}
+    return with_sites_in_order(modules)
 
 
 def find_layers(model: nnx.Module) -> dict[str, Layer]:
@@ -74,7 +87,7 @@ def find_layers(model: nnx.Module) -> dict[str, Layer]:
 def by_site(layers: Mapping[str, Layer], paths: Any, result: Callable[[str, int], Any]) -> dict[str, Any]:
     """Returns {site: result(path, index in the stack)} for the layers at these paths, in layer order."""
     results = {site: result(path, index) for path in paths for index, site in enumerate(layers[path].sites)}
-    return {SiteName(site): results[site] for site in in_layer_order(results)}
+    return with_sites_in_order(results)
 
 
 def rewire(model: Model, site_fn: SiteFn) -> Model:
@@ -110,7 +123,8 @@ class _StackedAttentionFn(nnx.Module):
     """The `attention_fn` of a stack of layers, which tells `site_fn` the index of the copy that is running.
 
     It holds a one-hot row for each copy. A scan slices those rows along with the parameters, so a call sees only the
-    row of its own copy.
+    row of its own copy. If the probed function has spoiled that row, as by adding noise to every parameter, the index
+    is one past the last copy.
     """
 
     def __init__(self, path: str, stack_shape: tuple[int, ...], connect: Callable[[Array], Callable[..., Array]]):
@@ -125,7 +139,9 @@ class _StackedAttentionFn(nnx.Module):
                 f"{self.path} is a stack of layers, and a probe cannot tell which of them is running; "
                 "slice every nnx.Param in the stack, as nnx.scan does"
             )
-        return self.connect(jnp.argmax(self.marks[...]))(*args, **options)
+        is_marked = self.marks[...] != 0
+        index = jnp.where(jnp.sum(is_marked) == 1, jnp.argmax(is_marked), len(is_marked))
+        return self.connect(index)(*args, **options)
 
 
 def _connect(site_fn: SiteFn, path: str, old: Any, index: Array | int) -> Callable[..., Array]:
@@ -149,12 +165,18 @@ def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path)) or "attention"
 
 
+def _stored_kernel(module: Any, name: str) -> nnx.Param | None:
+    """Returns None if the layer lacks that projection, or has a module without a kernel there, such as `nnx.LoRA`."""
+    return getattr(getattr(module, name), "kernel", None)
+
+
 def _stack_axes(module: Any) -> tuple[int, ...]:
     """Returns the axes along which W_Q is stacked: any number of leading axes, or one axis after the input axis."""
-    if module.query is None:
-        return ()
-    shape = module.query.kernel.shape
+    kernel = _stored_kernel(module, "query")
     own_axes = 2 if isinstance(module, Attention) else 3
+    if kernel is None or kernel.ndim == own_axes:
+        return ()
+    shape = kernel.shape
     inputs = module.width if isinstance(module, Attention) else module.in_features
     if len(shape) == own_axes + 1 and shape[0] == inputs != shape[1]:
         return (1,)

@@ -172,14 +172,27 @@ class GradientSums(NamedTuple):
         grad_logits = grad_logits * inverse * _GRADIENT_MAGNIFIER
         return cls(*(jnp.sum(x, axis=-1) for x in (grad_weights, grad_weights**2, grad_logits**2)))
 
-    def norms(self, grad_dominant: Array, num_keys: Array, unit: Array) -> tuple[Array, Array]:
+    def norms(self, grad_dominant: Array, term_size: Array, num_keys: Array, unit: Array) -> tuple[Array, Array]:
         """Returns the centered norm at the weights, and the norm at the logits.
 
-        `grad_dominant` is the gradient at the dominant key's logit, which the sums leave out.
+        `grad_dominant` is the gradient at the dominant key's logit, which the sums leave out. `term_size` is Σ|G||O|,
+        about the size of the terms that one weight's gradient adds up, which sets its rounding error.
         """
-        weights = safe_sqrt(self.weight_squares - divide_or_zero(self.weights**2, num_keys))
+        offset = divide_or_zero(self.weights, num_keys)
+        # `safe_sqrt` reads its argument twice, and a compiler may round this difference to both sides of zero.
+        weights = jnp.sqrt(jnp.maximum(self.weight_squares - offset * self.weights, 0)) * unit
+        weights = zero_if_noise(weights, term_size + jnp.abs(offset * unit), num_keys)
         logits = safe_sqrt(self.logit_squares) / _GRADIENT_MAGNIFIER
-        return weights * unit, jnp.hypot(logits * unit, grad_dominant)
+        return weights, jnp.hypot(logits * unit, grad_dominant)
+
+
+def zero_if_noise(centered_norm: Array, entry_size: Array, num_keys: Array) -> Array:
+    """Returns 0 for a row whose entries differ from their mean by no more than rounding error.
+
+    That happens when all values are equal. No gradient then reaches the weights, and a ratio would be noise.
+    """
+    noise = 8 * jnp.finfo(entry_size.dtype).eps * jnp.abs(entry_size) * jnp.sqrt(num_keys)
+    return jnp.where(centered_norm < noise, 0, centered_norm)
 
 
 class Detail(enum.IntEnum):

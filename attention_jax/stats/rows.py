@@ -11,7 +11,7 @@ from attention_jax._core.conventions import Normalizer
 from attention_jax._core.numerics import Exponentials, divide_or_zero, safe_norm
 from attention_jax.normalizers.rows import masked_logits
 from attention_jax.stats import spread
-from attention_jax.stats.row_sums import Moments, RowStats, RowSums
+from attention_jax.stats.row_sums import Moments, RowStats, RowSums, zero_if_noise
 
 SATURATED_ABOVE = 0.99
 STARVED_BELOW = 0.01
@@ -111,5 +111,6 @@ class RowGradients(NamedTuple):
 def centered_norm(x: Array, visible: Array) -> Array:
     """Returns the norm of each row about its mean, over the visible keys: [..., S] -> [...]."""
     x = jnp.where(visible, x, 0)
-    mean = divide_or_zero(jnp.sum(x, axis=-1, keepdims=True), jnp.sum(visible, -1, keepdims=True, dtype=x.dtype))
-    return safe_norm(jnp.where(visible, x - mean, 0))
+    num_keys = jnp.sum(visible, axis=-1, dtype=x.dtype)
+    mean = divide_or_zero(jnp.sum(x, axis=-1), num_keys)
+    return zero_if_noise(safe_norm(jnp.where(visible, x - mean[..., None], 0)), mean, num_keys)

@@ -20,6 +20,7 @@ from attention_jax.data.corpus import Corpus, load_corpus
 from attention_jax.data.encoded import without_huge_lines
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
+from attention_jax.probes.names import with_sites_in_order
 from attention_jax.runs.checkpoints import Progress
 from attention_jax.runs.metrics_log import MetricsLog, import_summary_writer
 from attention_jax.runs.workdir import Workdir
@@ -196,7 +197,7 @@ class _Run:
         if validates:
             line["validation_loss"] = self._validate()
         if self.log is not None:
-            self.log.write(line | ({"attention": result.attention} if result.attention else {}))
+            self.log.write(line | ({"attention": with_sites_in_order(result.attention)} if result.attention else {}))
         return line
 
     def _validate(self) -> float:
@@ -227,7 +228,7 @@ class _Run:
         origin = describe_origin(translator.model, failure)
         message = f"the loss or its gradient is not finite at step {step}; {origin}"
         if self.devices.is_first_process:
-            path = self.directory.write_divergence(step, origin, failure.attention)
+            path = self.directory.write_divergence(step, origin, with_sites_in_order(failure.attention))
             saved = self.directory.checkpoints.steps()
             message += f" (details: {path})"
             message += f"; the checkpoint of step {saved[-1]} is kept" if saved else "; no checkpoint was due yet"

@@ -156,6 +156,15 @@ def test_each_statistics_own_count_is_reported(implementation):
     assert found["logit_gradient"][0] == pytest.approx(np.sqrt(np.mean(exact_norms(SMALL)[1][0, 13:] ** 2)), rel=1e-4)
 
 
+@pytest.mark.parametrize("implementation", PATHS)
+@pytest.mark.usefixtures("small_blocks")
+def test_equal_values_give_the_weights_no_gradient_to_measure(implementation):
+    inputs = SMALL.copy()
+    inputs[2] = inputs[2, :, :1]
+    found = measure(inputs, implementation=implementation)
+    assert_allclose([found["rows"], found["gradient_rows"]], [[40, 40], [0, 0]])
+
+
 def test_a_text_past_the_learned_positions_is_plainly_not_finite():
     config = models.ModelConfig(encoder_layers=0, decoder_layers=2, width=16, positions="learned", max_positions=8)
     observed = probes.observe(lambda model, tokens: model(None, tokens))

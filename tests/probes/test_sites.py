@@ -1,13 +1,12 @@
 """Which sites a model has, their order, and stock Flax layers under a probe."""
 
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 from numpy.testing import assert_allclose
 
 from attention_jax import models, probes
@@ -81,18 +80,48 @@ def test_a_stack_of_layers_has_the_sites_of_a_list(probe, kind, axis, order):
         assert [site["starved"].mean() > 0.5 for site in sites.values()] == [False, False, True]
 
 
-def test_sites_are_in_layer_order_even_through_jit():
+def test_sites_are_in_layer_order():
     model = models.build(models.ModelConfig(width=4, num_heads=1, encoder_layers=11, decoder_layers=1), vocab_size=3)
     tokens = Sequences.pad([[1, 2]])
     expected = [f"encoder.blocks.{i}.self_attention" for i in range(11)]
     expected += ["decoder.blocks.0.self_attention", "decoder.blocks.0.cross_attention"]
+    orders = []
     for probe in (probes.observe, probes.value_and_grad, probes.attention_maps):
-        sites = jax.jit(probe(lambda model: model(tokens, tokens).sum())).eval_shape(model)[-1]
-        assert list(sites) == expected
+        probed = probe(lambda model: model(tokens, tokens).sum())
+        jax.eval_shape(lambda model, probed=probed: orders.append(list(probed(model)[-1])), model)
+    assert orders == [expected] * 3
     norms = jax.device_get(jax.jit(probes.projection_norms)(model))
-    assert list(json.loads(json.dumps(dict.fromkeys(norms)))) == expected
-    # It is still a plain dictionary, which `jax.tree.map` pairs with one that a user has built from it.
-    assert list(jax.tree.map(lambda zero, _: zero, dict.fromkeys(norms, 0), norms)) == expected
+    assert probes.in_layer_order(norms) == expected
+    # Programs store these results and pair them with their own dictionaries, which needs plain keys.
+    restored = serialization.msgpack_restore(serialization.msgpack_serialize(norms))
+    jax.tree.map(assert_allclose, norms, restored)
+
+
+@pytest.mark.parametrize("change", [lambda x: x + 1e-3, lambda x: jnp.round(128 * x) / 128], ids=["noise", "rounding"])
+def test_a_stack_whose_copies_cannot_be_told_apart_gives_nan(change):
+    model = Stacked(Listed("ours"), 0)
+    for probe in (probes.observe, probes.attention_maps):
+        sites = jax.jit(probe(lambda model: jax.tree.map(change, model)(1)))(model)[-1]
+        assert all(np.isnan(x).all() for x in jax.tree.leaves(sites))
+
+
+def test_a_projection_without_a_kernel_of_its_own():
+    layer = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    layer.query = nnx.Sequential(layer.query)
+    site = jax.jit(probes.value_and_grad(lambda layer: jnp.sin(layer(X)).sum()))(layer)[2]["attention"]
+    assert site["gradient_rows"].tolist() == [20, 20]
+    assert ("query_gradient" in site, "key_gradient" in site) == (False, True)
+
+
+def test_a_loss_with_a_gradient_inside_it_has_forward_statistics():
+    def penalized(layer):
+        value, gradient = jax.value_and_grad(lambda x: jnp.sin(layer(x)).sum())(X)
+        return value + jnp.sum(gradient**2)
+
+    layer = Block("ours", 0, 1.0)
+    site = jax.jit(probes.value_and_grad(penalized))(layer)[2]["attention"]
+    plain = jax.jit(probes.observe(lambda layer: layer(X)))(layer)[1]["attention"]
+    assert_allclose([site["rows"], site["entropy"]], [plain["rows"], plain["entropy"]], rtol=1e-5)
 
 
 PADDING = (np.arange(10) >= np.array([[0], [3]]))[:, None, None]
