@@ -52,7 +52,8 @@ def test_public_functions_describe_their_arguments_and_result(module):
 def test_public_arrays_have_shapes(module):
     for name, function in public_functions(module).items():
         for parameter, hint in function.__annotations__.items():
-            assert not {jax.Array, np.ndarray} & {hint, *typing.get_args(hint)}, f"{name}: {parameter} has no shape"
+            parts = (hint, *typing.get_args(hint))
+            assert not any(part in (jax.Array, np.ndarray) for part in parts), f"{name}: {parameter} has no shape"
 
 
 def test_shapes_are_enforced():

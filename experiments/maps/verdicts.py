@@ -106,8 +106,7 @@ def _sinks(results: Results) -> Finding:
     ]
     claim = "Much of the mass parks on a meaningless token, for function words above all."
     text = "The sinks are the task prefix, the final full stop and the end token together, over 200 sentences."
-    published = "one small en→fr model is reported to put a median 0.45, and up to 0.84, on the end token."
-    return Finding(22, claim, panels, checks, text, table, published)
+    return Finding(22, claim, panels, checks, text, table)
 
 
 def _sum_to_one(runs: Table, toy: Table) -> Finding:
