@@ -41,3 +41,9 @@ def test_a_stream_resumes_from_its_cursor_across_epochs(split, tokenizer):
     assert whole[-1][1].epoch > 1
     for (_, cursor), following in itertools.pairwise(whole):
         np.testing.assert_equal(next(batcher.stream(3, cursor)), following)
+
+
+def test_each_epoch_and_each_seed_has_an_order_of_its_own(split, tokenizer):
+    batcher = Batcher(encode_split(split, tokenizer, CONFIG), batch_tokens=4096, pack=True, shapes=5)
+    first_batches = [next(batcher.stream(seed, Cursor(epoch)))[0] for seed, epoch in ((0, 0), (0, 1), (1, 0))]
+    assert len({batch.source.ids.tobytes() for batch in first_batches}) == 3
