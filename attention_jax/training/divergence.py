@@ -55,8 +55,8 @@ def _in_which_layer(failure: Examination) -> str:
     sites = in_layer_order(attention)
     for index, site in enumerate(sites):
         if (shares := attention[site]["nonfinite"]).any():
-            after = f"after the logits of {sites[index - 1]} and " if index else ""
-            return f"it began {after}by the logits of {site}, {_in_which_heads(shares)}"
+            after = f", after finite logits in {sites[index - 1]}" if index else ""
+            return f"it first shows in the logits of {site}, {_in_which_heads(shares)}{after}"
     if not np.isfinite(failure.loss):
         return "it began in the forward pass" + (f", after the logits of {sites[-1]}" if sites else "")
     if np.isfinite(failure.gradient_norm):

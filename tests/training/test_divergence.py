@@ -40,8 +40,8 @@ def overflow_the_last_mlp(model):
 @pytest.mark.parametrize(
     ("damage", "origin"),
     [
-        (overflow_the_first_mlp, r"after the logits of decoder\S*self_attention and by the logits of \S*cross_att"),
-        (poison_one_head, r"parameter \S*cross_attention.key.kernel is not finite;.* in 100% of the rows of head 1;"),
+        (overflow_the_first_mlp, r"the logits of \S*cross_attention, .* after finite logits in decoder\S*self_att"),
+        (poison_one_head, r"parameter \S*cross_attention.key.kernel is not finite;.* in 100% of the rows of head 1,"),
         (overflow_the_last_mlp, r"forward pass, after the logits of decoder.blocks.0.cross_attention"),
     ],
 )
