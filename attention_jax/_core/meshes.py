@@ -58,6 +58,13 @@ def sharding_of(x: Array) -> NamedSharding | None:
     return out_sharding(x, *explicit_axes(x))
 
 
+def zeros_like(x: Array, dtype: Any = None) -> Array:
+    """Returns zeros that are sharded as `x` is. Outside `jax.set_mesh`, `jnp.zeros_like` may drop explicit axes."""
+    zeros = jnp.zeros_like(x, dtype)
+    sharding = sharding_of(x)
+    return zeros if sharding is None else jax.sharding.reshard(zeros, sharding)
+
+
 def resharded(x: Array, *axes: Any) -> Array:
     """Shards `x` over these explicit axes. With no axes, it is replicated on every device."""
     sharding = out_sharding(x, *axes)

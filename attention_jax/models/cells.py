@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from attention_jax._core import meshes
 from attention_jax.models.config import ModelConfig
 from attention_jax.nn import Sequences
 from attention_jax.nn.layers import Dense, dropout, split_rng
@@ -28,7 +29,7 @@ class Cell(nnx.Module):
         self.recurrent = Dense(size, self.gate_dim, rngs=rngs)
 
     def initial_state(self, output: Array) -> CellState:
-        return (output, jnp.zeros_like(output)) if self.kind == "lstm" else (output,)
+        return (output, meshes.zeros_like(output)) if self.kind == "lstm" else (output,)
 
     def __call__(self, state: CellState, projected: Array) -> CellState:
         """Returns the state after one step. `projected` is `self.input` of that step's input."""
@@ -56,7 +57,7 @@ class Cell(nnx.Module):
 
         projected = self.input(inputs.swapaxes(0, 1))
         # The first state is made from the inputs so that it is sharded as they are.
-        initial = self.initial_state(jnp.zeros_like(projected[0, :, : self.size]))
+        initial = self.initial_state(meshes.zeros_like(projected[0, :, : self.size]))
         steps = (projected, jnp.asarray(is_real).T[..., None])
         last, outputs = jax.lax.scan(advance, initial, steps, reverse=reverse)
         return outputs.swapaxes(0, 1), last[0]

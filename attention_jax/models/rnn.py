@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 
 from attention_jax import masks
+from attention_jax._core import meshes
 from attention_jax.models.cells import Cell, CellState, RecurrentEncoder
 from attention_jax.models.config import ModelConfig
 from attention_jax.models.sequence_model import SequenceModel
@@ -105,7 +106,8 @@ class RecurrentModel(SequenceModel):
         attentional = None
         if self.is_luong:
             # These zeros are made from the state so that they are sharded as the batch is.
-            attentional = jnp.zeros_like(initial[..., :1]) + jnp.zeros((1, 1, self.config.embedding_size), last.dtype)
+            by_beam = meshes.zeros_like(initial[..., :1])
+            attentional = by_beam + jnp.zeros((1, 1, self.config.embedding_size), last.dtype)
         return _Encoded(last[:, None], memory, masks.padding(source.is_real)), _Carry(cells, attentional)
 
     def _advance(

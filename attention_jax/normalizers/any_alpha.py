@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Real
 
+from attention_jax._core import meshes
 from attention_jax._core.conventions import check_mask, is_concrete, widen
 from attention_jax._core.numerics import divide_or_zero, is_top
 from attention_jax.normalizers.rows import count_visible, per_row, shifted_logits, sum_where
@@ -83,7 +84,7 @@ def _solve_for_threshold(shifted: Array, visible: Array, epsilon: Array) -> Arra
         return weights, -slopes
 
     log_count = jnp.log(count_visible(visible, shifted.dtype))
-    return _weights_summing_to_one(weights_and_slopes, over_one_at=jnp.zeros_like(log_count), under_one_at=log_count)
+    return _weights_summing_to_one(weights_and_slopes, over_one_at=meshes.zeros_like(log_count), under_one_at=log_count)
 
 
 def _solve_for_smallest_weight(shifted: Array, visible: Array, epsilon: Array) -> Array:
@@ -126,7 +127,7 @@ def _support_depth(shifted: Array, visible: Array, epsilon: Array) -> Array:
         return jnp.where(mass < 1, trial, found)
 
     # The depth is under 1, so its two highest bits are zero.
-    zero = jnp.zeros_like(sum_where(shifted * epsilon, visible), f"int{bits}")
+    zero = meshes.zeros_like(sum_where(shifted * epsilon, visible), f"int{bits}")
     return from_bits(jax.lax.fori_loop(0, bits - 2, decide_bit, zero))
 
 
@@ -151,7 +152,7 @@ def _weights_summing_to_one(
         return jnp.where(is_over, middle, over), jnp.where(is_over, under, middle)
 
     # On a mesh, the loop's state must start with the type of its results. Adding this zero gives it that type.
-    zero = jnp.zeros_like(total(weights_and_slopes(over_one_at)[0]))
+    zero = meshes.zeros_like(total(weights_and_slopes(over_one_at)[0]))
     steps = jnp.finfo(zero.dtype).nmant + 6
     unknown, _ = jax.lax.fori_loop(0, steps, bisect, (over_one_at + zero, under_one_at + zero))
     for _ in range(2):
@@ -170,7 +171,7 @@ def _generalized_exp(x: Array, visible: Array, epsilon: Array) -> tuple[Array, A
     near_zero = jnp.abs(product) < 1e-2
     small = jnp.where(near_zero, product, 0)
     large = jnp.where(near_zero, 1, product)
-    series = jnp.zeros_like(x)
+    series = meshes.zeros_like(x)
     for order in range(8, 0, -1):
         series = 1 / order - small * series
     weights = jnp.where(support, jnp.exp(x * jnp.where(near_zero, series, jnp.log1p(large) / large)), 0)

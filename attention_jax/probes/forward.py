@@ -58,8 +58,7 @@ def observe(fn: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, tally.
             if jax.sharding.get_abstract_mesh().manual_axes != manual_axes:
                 raise _cannot_gather("shard_map")
             output, amounts = measuring.attend_and_tally(query, key, value, request)
-            is_running = jnp.arange(len(zeros[path]))[:, None, None] == index
-            amounts = jnp.where(is_running, amounts[None], 0)
+            amounts = jnp.where(layers[path].is_running(index), amounts[None], 0)
             totals[path][...] += meshes.resharded(amounts, *meshes.explicit_axes(zeros[path]))
             reached.add(path)
             return output

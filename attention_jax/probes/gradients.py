@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float
 
+from attention_jax._core import meshes
 from attention_jax._core.numerics import safe_norm
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
@@ -76,7 +77,7 @@ def value_and_grad(
                 path: str, index: Array | int, query: Array, key: Array, value: Array, request: Request
             ) -> Array:
                 reached.add(path)
-                tally_dummy = jax.lax.dynamic_index_in_dim(dummies[path], index, keepdims=False)
+                tally_dummy = jnp.sum(jnp.where(layers[path].is_running(index), dummies[path], 0), axis=0)
                 measuring.check_heads(path, query, len(tally_dummy))
                 return measuring.attend_and_tally_backward(query, key, value, request, tally_dummy)
 
@@ -108,7 +109,7 @@ def position_gradients(
     @functools.wraps(fn)
     def probed(model: SequenceModel, source: Sequences, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         # The zeros are made from the ids so that they are sharded as the batch is.
-        by_token = jnp.zeros_like(source.ids, model.embedding[...].dtype)
+        by_token = meshes.zeros_like(source.ids, model.embedding[...].dtype)
         zeros = by_token[..., None] + jnp.zeros((1, 1, model.config.embedding_size), by_token.dtype)
 
         def loss(perturbation: Array) -> Array:

@@ -106,7 +106,7 @@ def _run_with_dummies(
     `by_row` is any array with an entry for each row, and `inputs` is all that the rows are computed from.
     """
     # Each dummy must be mapped and sharded as the rows are, or their measurements would be summed on the way back.
-    zeros = jnp.zeros_like(by_row, jnp.float32) + meshes.zero_like_all(inputs)
+    zeros = meshes.zeros_like(by_row, jnp.float32) + meshes.zero_like_all(inputs)
     rows_dummy, listener = _make_row_dummies(tally_dummy + sum_by_head(zeros)[:, None], zeros)
     result, rows = run(listener)
     return _report_rows(result, jax.tree.map(lambda x: x + zeros, rows), rows_dummy)

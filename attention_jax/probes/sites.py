@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from attention_jax._core import meshes
 from attention_jax.nn import Attention
 from attention_jax.nn.flax_adapter import FlaxAttentionFn
 from attention_jax.nn.request import AttentionFn, Edited, Request, attend_as_requested
@@ -48,10 +49,18 @@ class Layer(NamedTuple):
 
         A stack gets one more, for calls from a copy that could not be identified.
         """
-        count = len(self.sites) + bool(self.stack_axes)
-        kernel = self.kernel("query")
-        heads = jnp.zeros(self.module.num_heads) if kernel is None else jnp.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)))
-        return jnp.zeros((count, 1, width), jnp.float32) + heads.astype(jnp.float32)[None, :, None]
+        heads = jnp.zeros(self.module.num_heads, jnp.float32)
+        if (kernel := self.kernel("query")) is not None:
+            heads = meshes.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)), jnp.float32)
+        return jnp.zeros((self._tally_count, 1, width), jnp.float32) + heads[None, :, None]
+
+    def is_running(self, index: Array | int) -> Array:
+        """Returns a mask that picks one tally. Unlike an index, its gradient keeps the sharding of the heads."""
+        return jnp.arange(self._tally_count)[:, None, None] == index
+
+    @property
+    def _tally_count(self) -> int:
+        return len(self.sites) + bool(self.stack_axes)
 
     def summarize(self, tallies: Array, index: int) -> tally.Summary:
         """Returns one site's statistics. They are NaN if any call in the stack could not be identified."""
