@@ -223,6 +223,8 @@ def test_our_models_with_the_batch_sharded(layout, options):
         return comparable(sites), probes.position_gradients(loss)(model, tokens, tokens)[1]
 
     sharded = functools.partial(run, total=layout.total)
-    compiled, result = layout.compile(sharded, (model, tokens), (P(), P("batch")), (P(), P("batch")))
+    # JAX 0.12 needs the mesh to differentiate a scan over explicitly sharded arrays.
+    with jax.set_mesh(layout.mesh):
+        compiled, result = layout.compile(sharded, (model, tokens), (P(), P("batch")), (P(), P("batch")))
     assert_only_sums_cross_devices(compiled, fewer_than=20_000)
     assert_same(result, jax.jit(run)(model, tokens))
