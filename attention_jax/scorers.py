@@ -150,8 +150,7 @@ def additive(
     query = _project("query_kernel", query, query_kernel, vector.shape[-1])
     key = _project("key_kernel", repeat_heads(key, num_heads), key_kernel, vector.shape[-1])
     keys_by_head = jnp.moveaxis(key, -2, 0)
-    if (by_head := meshes.out_sharding(query, meshes.explicit_axes(query)[-2], None)) is not None:
-        vector = jax.sharding.reshard(vector, by_head)
+    vector = meshes.placed(vector, meshes.out_sharding(query, meshes.explicit_axes(query)[-2], None))
 
     # Recomputing tanh in the backward pass is faster than storing it, and takes less memory.
     @functools.partial(jax.checkpoint, prevent_cse=False)

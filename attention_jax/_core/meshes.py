@@ -60,14 +60,16 @@ def sharding_of(x: Array) -> NamedSharding | None:
 
 def zeros_like(x: Array, dtype: Any = None) -> Array:
     """Returns zeros that are sharded as `x` is. Outside `jax.set_mesh`, `jnp.zeros_like` may drop explicit axes."""
-    zeros = jnp.zeros_like(x, dtype)
-    sharding = sharding_of(x)
-    return zeros if sharding is None else jax.sharding.reshard(zeros, sharding)
+    return placed(jnp.zeros_like(x, dtype), sharding_of(x))
 
 
 def resharded(x: Array, *axes: Any) -> Array:
     """Shards `x` over these explicit axes. With no axes, it is replicated on every device."""
-    sharding = out_sharding(x, *axes)
+    return placed(x, out_sharding(x, *axes))
+
+
+def placed(x: Array, sharding: NamedSharding | None) -> Array:
+    """Gives `x` a sharding from `out_sharding`. With None, it returns `x` as it is."""
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
