@@ -123,8 +123,8 @@ def render(figure: Figure, kind: str) -> bytes:
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
         figure.savefig(buffer, format=kind, dpi=200, metadata=metadata.get(kind))
-    glyphs = (re.match(r"Glyph (\d+) ", str(warning.message)) for warning in caught)
-    if kind != "svg" and (missing := "".join(dict.fromkeys(chr(int(glyph[1])) for glyph in glyphs if glyph))):
+    missing = _missing_glyphs(caught)
+    if missing and kind != "svg":
         _logger.warning(
             "The figure's font lacks %r, so the %s shows boxes for them. An SVG file uses its viewer's fonts; or name "
             "others in Matplotlib's font.family",
@@ -134,3 +134,14 @@ def render(figure: Figure, kind: str) -> bytes:
     # Laying out takes longer than drawing, and the first format's layout serves the others.
     figure.set_layout_engine(None)
     return buffer.getvalue()
+
+
+def _missing_glyphs(caught: Sequence[warnings.WarningMessage]) -> str:
+    """Returns the characters that these warnings say are missing, and issues the other warnings again."""
+    characters = []
+    for warning in caught:
+        if glyph := re.match(r"Glyph (\d+) ", str(warning.message)):
+            characters.append(chr(int(glyph[1])))
+        else:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    return "".join(dict.fromkeys(characters))

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from attention_jax import analysis, report
 from attention_jax.cli.main import main
+from attention_jax.report import figures
 from attention_jax.report.labels import token_labels
 from tests.report.test_pages import HOSTILE, LEGIBILITY
 
@@ -198,6 +199,12 @@ def test_labels_hide_nothing():
 def test_a_figure_warns_of_characters_that_its_font_lacks(tmp_path, caplog, suffix, warns):
     causal_viewer([" é", " 中文"]).save_figure(tmp_path / f"map.{suffix}")
     assert ("lacks '中文'" in caplog.text) == warns
+
+
+def test_a_figures_other_warnings_are_not_lost():
+    figure, _ = figures.grid(40, 1, height=0.01)
+    with pytest.warns(UserWarning, match="constrained_layout not applied"):
+        figures.render(figure, "svg")
 
 
 def test_a_narrow_screen_can_read_it(page):
