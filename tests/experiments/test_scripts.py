@@ -77,6 +77,12 @@ def test_the_language_model_benchmark(tmp_path):
     assert loading[0]["Characters"] == "1,548"
 
 
+def test_the_growth_benchmark():
+    rows = table(run("benchmarks.growth", "--smoke", "--case=line", "--case=arms", "--case=layers"))
+    assert [row["What grows"].partition(":")[0] for row in rows] == ["`probe`", "`sweep`", "`report`"]
+    assert all(float(row["Ratio"]) > 0 for row in rows)
+
+
 def test_alignment_is_reported_on_the_sentences_not_chosen_on(tiny_run, tmp_path):
     (tmp_path / "x.src-tgt").write_text("a cat ||| un chat\nthe red cat ||| le chat rouge\n")
     (tmp_path / "x.gold").write_text("1-1 2-2\n1-1 2-3 3-2\n")
