@@ -1,4 +1,6 @@
+import collections
 import importlib.metadata
+import itertools
 import os
 import shutil
 import signal
@@ -35,6 +37,17 @@ jax.config.update("jax_default_matmul_precision", "highest")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TINY = {"data.task_pairs": 300, "data.vocab_size": 400, "training.batch_tokens": 128}
+# A prime, so that the sample of a grid of cases is seldom one of its columns.
+QUICK_CASE_EVERY = 7
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks cases as long before `-m` chooses among them."""
+    counters = collections.defaultdict(itertools.count)
+    for item in items:
+        if item.get_closest_marker("mostly_long") and next(counters[item.function]) % QUICK_CASE_EVERY:
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,6 +20,7 @@ def section(page, heading):
     return (ROOT / "docs" / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/probes.md"])
 def test_examples_print_what_the_page_shows(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

@@ -37,6 +37,7 @@ def test_a_stored_run_translates_as_it_did(run):
     assert [best.score for best in found] == pytest.approx(expected["scores"], abs=1e-3)
 
 
+@pytest.mark.mostly_long
 @stored_runs
 def test_a_stored_run_resumes_as_it_would_have(run, tmp_path):
     expected = json.loads(run.with_suffix(".json").read_text(encoding="utf-8"))["resumed"]

@@ -120,6 +120,7 @@ def test_the_scaling_study(run, tiny_run, tmp_path):
     assert "older measure for scaled/seed0;" in (tmp_path / "older" / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.long
 def test_the_saturation_study(run, tmp_path):
     status, table, _ = run("study saturation --workdir=w --seed=1")
     assert status == 0

@@ -31,6 +31,7 @@ def test_every_recipe_loads_with_an_override_and_survives_storage(recipe):
     assert settings.from_settings(settings.to_settings(config)) == config
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("preset", ["transformer_small", "rnn_none", "rnn_bahdanau", "rnn_luong"])
 def test_a_preset_of_each_architecture_takes_a_step_at_a_tiny_size(preset):
     config = load_config(preset, ONE_TINY_STEP)

@@ -89,6 +89,7 @@ def test_every_picture_is_drawn(tmp_path):
     assert drawn == kept
 
 
+@pytest.mark.long
 def test_a_rate_is_chosen_on_a_seed_that_is_not_reported_and_nothing_is_trained_twice(tmp_path):
     def results(measure, **options):
         lab = Lab("test", tmp_path, seeds=1, smoke=False)

@@ -45,6 +45,7 @@ def test_the_reference_agrees_with_the_oracle():
         assert np.sum(gradient * direction) == pytest.approx(oracle.slope(loss), rel=1e-6)
 
 
+@pytest.mark.long
 def test_every_back_end_passes_and_the_faster_one_is_named(run_check):
     status, output, _ = run_check("bfloat16", seconds=(0.001, 0.003, 0.002, 0.004))
     assert status == 0

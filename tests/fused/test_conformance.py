@@ -60,6 +60,7 @@ def oracle_along(numbers, directions, options):
     return loss
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_values_gradients_and_statistics(implementation, case, products):
@@ -103,6 +104,7 @@ def test_the_dense_back_ends_shortcut_without_statistics(case, products):
     assert result == pytest.approx((expected(0), oracle.slope(expected)), abs=max(1e-3, 64 * products))
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("implementation", [None, "dense", "blockwise_jvp"])
 def test_hessian_vector_products_and_jvp(implementation, float64):
     numbers, directions, options = split("everything")

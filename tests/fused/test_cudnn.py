@@ -147,6 +147,7 @@ def expected_with_gradients(query, key, value, upstream, **options):
     return results
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, dtype):
@@ -265,6 +266,7 @@ def test_a_refusal_names_the_feature_and_the_back_ends_that_have_it(options, mes
         attention_with_stats(**inputs, implementation="cudnn")
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "changes",
     [{}, {"model.positions": "t5"}, {"model.architecture": "rnn_luong"}],
@@ -282,6 +284,7 @@ def test_a_causal_and_padded_model_has_the_gradient_that_it_has_without_cudnn(ch
     assert 0 < np.linalg.norm(gradient("cudnn") - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.long
 def test_a_run_trains_is_probed_validates_and_translates(tiny_config, tiny_run, tmp_path):
     changes = {"training__dtype": "bfloat16", "training__probe_every": 4, "training__batch_shapes": 1}
     training.train(tiny_config(model__attention__implementation="cudnn", **changes), tmp_path)

@@ -59,6 +59,7 @@ def written_out_loss(qkv, arrays):
     return jnp.sin(output[:, 7:]).sum(), weights[:, :, 7:]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("implementation", ["dense", "blockwise", "blockwise_jvp"])
 def test_values_statistics_and_two_derivatives(implementation, float64):
     def derivatives(loss, *arguments):
@@ -75,6 +76,7 @@ def test_values_statistics_and_two_derivatives(implementation, float64):
     jax.tree.map(exact, (found[1], found_second[1]), (wanted[1], wanted_second[1]))
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_the_probes_see_the_modified_logits(implementation):
     def run(loss):
@@ -219,6 +221,7 @@ def packed(length):
     return Sequences(places % 7, places < length - 2, positions, segments)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["alibi", "t5"])
 def test_our_packed_models_with_relative_positions_need_no_square_array(kind, monkeypatch):
     config = models.ModelConfig(positions=kind, width=8, num_heads=2, mlp_dim=8, encoder_layers=1, decoder_layers=1)

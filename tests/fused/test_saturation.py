@@ -46,6 +46,7 @@ def test_the_test_mode_rounds_as_it_says(products):
     assert (jax.jit(functools.partial(jnp.matmul, precision="highest"))(x, np.ones((1, 8), np.float32)) == x).all()
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", BACK_ENDS)
 def test_wide_unscaled_heads(name, products):
     inputs, expected = unscaled(2048)
@@ -54,6 +55,7 @@ def test_wide_unscaled_heads(name, products):
         assert np.median(relative_errors(found, wanted)) < max(1e-3, 50 * products)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", BACK_ENDS)
 @pytest.mark.usefixtures("small_blocks")
 def test_even_the_most_starved_rows_are_right(name, products):
@@ -70,6 +72,7 @@ def test_bfloat16_queries_that_find_themselves(name):
     assert np.median(relative_errors(found, oracle.backward(x, x, x, upstream, scale=0.5)[2])) < 0.01
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", BACK_ENDS[1:])
 @pytest.mark.usefixtures("small_blocks")
 def test_a_bias_a_cap_and_a_sink_get_a_saturated_rows_gradient(name, products):

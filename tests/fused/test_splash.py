@@ -92,6 +92,7 @@ def assert_matches_oracle(run, numbers, options, *, given=None, tolerance=1e-5):
     return output
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients_with_nan_wherever_nothing_looks(kernel, case):
     everything = INPUTS | CASES[case]

@@ -64,6 +64,7 @@ def decode_greedily(model, source):
     return jax.lax.scan(step, (model.start(unpadded(source), 1, LENGTH), first), jnp.arange(LENGTH))[1].T
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_model_learns_to_reverse_unseen_sequences(architecture):
     """A guess gets a whole sequence right once in 1,000 times."""

@@ -38,6 +38,7 @@ def logits(model, source, inputs):
     return model(source, inputs)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_cached_steps_on_a_padded_batch_equal_the_full_pass_alone(variant):
     model = build(**VARIANTS[variant])

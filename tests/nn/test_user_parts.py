@@ -87,6 +87,7 @@ def test_the_other_parameters_start_as_the_baseline_does_and_layers_differ(ideas
     assert not np.allclose(first, second)
 
 
+@pytest.mark.long
 def test_parameters_train_resume_and_decode_only_with_the_import(tiny_config, tmp_path, monkeypatch, capsys, caplog):
     (tmp_path / "ideas.py").write_text(IDEAS)
     whole = tmp_path / "whole"

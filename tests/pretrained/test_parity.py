@@ -65,11 +65,11 @@ REAL = [
     ("google-t5/t5-small", 1e-3, 1e-4),
     ("google/flan-t5-small", 1e-3, 1e-4),
     ("openai-community/gpt2", 1e-3, 1e-4),
-    pytest.param("HuggingFaceTB/SmolLM2-135M", 1e-3, 1e-4, marks=pytest.mark.long),
+    ("HuggingFaceTB/SmolLM2-135M", 1e-3, 1e-4),
     # Its logits pass 1,000, and its scores are so large that rounding moves transformers' own results as far.
-    pytest.param("EleutherAI/pythia-70m", 5e-2, 2e-2, marks=pytest.mark.long),
-    pytest.param("google-bert/bert-base-uncased", 1e-3, 1e-4, marks=pytest.mark.long),
-    pytest.param("FacebookAI/roberta-base", 1e-3, 1e-4, marks=pytest.mark.long),
+    ("EleutherAI/pythia-70m", 5e-2, 2e-2),
+    ("google-bert/bert-base-uncased", 1e-3, 1e-4),
+    ("FacebookAI/roberta-base", 1e-3, 1e-4),
 ]
 
 
@@ -144,6 +144,7 @@ def assert_same_greedy_output(loaded, theirs, *, tolerance):
         assert found.score == pytest.approx(chosen.mean().item(), abs=tolerance)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", TINY | VARIANTS)
 def test_tiny_random_models(tiny, name, caplog):
     loaded = load(tiny(name))
@@ -156,6 +157,7 @@ def test_tiny_random_models(tiny, name, caplog):
         assert_same_greedy_output(loaded, theirs, tolerance=5e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "logit_tolerance", "weight_tolerance"), REAL)
 def test_real_weights(name, logit_tolerance, weight_tolerance):
     try:

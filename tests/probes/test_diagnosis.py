@@ -73,6 +73,7 @@ def places(findings):
     return [(finding.kind, finding.site, sorted(finding.heads)) for finding in findings]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_healthy_run_never_raises_an_alarm(seed):
     history, last_loss = train(steps=100, seed=seed)

@@ -154,6 +154,7 @@ MODELS = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", MODELS)
 def test_every_probe_gives_what_the_weights_imply(name):
     fn, params, layers, names = MODELS[name]()

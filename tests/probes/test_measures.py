@@ -46,6 +46,7 @@ def long_rows():
     return [rng.standard_normal((1, length, 1, 512), np.float32) for length in (512, 4096, 4096, 512)]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(("scorer", "scale", "starved"), [("scaled_dot", 512**-0.5, 0), ("dot", 1.0, 0.23)])
 def test_long_rows_starve_only_without_the_scale(scorer, scale, starved):
     transmission = exact_norms(long_rows(), scale=scale)[2]
@@ -59,6 +60,7 @@ def test_long_rows_starve_only_without_the_scale(scorer, scale, starved):
         assert found["transmission_quantiles"][0, 2] == pytest.approx(np.median(transmission), rel=0.1)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("keys", [2, 100, 3000])
 @pytest.mark.parametrize("implementation", PATHS)
 def test_a_uniform_row_has_a_transmission_of_one(implementation, keys):
@@ -73,6 +75,7 @@ def test_a_uniform_row_has_a_transmission_of_one(implementation, keys):
     assert_allclose(measure(inputs, implementation=implementation)["transmission_quantiles"], 1, rtol=2e-3)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("implementation", PATHS)
 @pytest.mark.usefixtures("small_blocks")
@@ -88,6 +91,7 @@ def test_saturated_rows_at_each_precision(implementation, dtype, products):
         assert ((low / 1.16 < found[f"{name}_quantiles"]) & (found[f"{name}_quantiles"] < high * 1.16)).all()
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("loss_scale", [1e-12, 1.0, 1e12])
 @pytest.mark.usefixtures("small_blocks")
 def test_the_two_paths_agree_with_every_option_at_any_scale_of_the_loss(loss_scale):
@@ -118,6 +122,7 @@ SMALL = np.random.default_rng(0).standard_normal((4, 1, 40, 2, 8)).astype(np.flo
 SPECS = {"dense": {"implementation": "dense"}, "blockwise": {}, "sparsemax": {"normalizer": "sparsemax"}}
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("probe", [probes.observe, probes.value_and_grad])
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.usefixtures("small_blocks")

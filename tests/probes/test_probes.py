@@ -108,6 +108,7 @@ def in_vmap(layer):
     return jax.vmap(functools.partial(loss, layer))(X[:, None], REAL[:, None]).sum()
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("split_loss", "probe"),
     list(itertools.product([in_scan, in_vmap], [probes.observe, probes.value_and_grad])),
@@ -170,6 +171,7 @@ def test_a_function_that_closed_over_the_model_is_refused(probe):
         jax.eval_shape(probe(lambda _: loss(layer)), layer)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("probe", [probes.observe, probes.value_and_grad, probes.attention_maps])
 def test_a_probe_that_is_not_jitted_runs_under_debug_infs(probe):
     with jax.debug_infs(True):

@@ -59,6 +59,7 @@ class Stacked(nnx.Module):
         return jnp.sin(self.head(run(jnp.asarray(X), self.layers))).sum()
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("probe", "kind", "axis", "order"),
     [
@@ -136,6 +137,7 @@ STOCK_CALLS = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.filterwarnings("ignore:Using .Module.sow")
 @pytest.mark.parametrize("call", STOCK_CALLS)
 @pytest.mark.usefixtures("small_blocks")

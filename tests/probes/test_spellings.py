@@ -194,6 +194,7 @@ def check(loss, params, wanted, *, names=None, **tolerance):
     by_hand.assert_matches(maps, wanted)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_attention_however_it_is_spelled(name):
     attend, facts = SPELLINGS[name]
@@ -225,6 +226,7 @@ STACKS = {
 }
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", STACKS)
 def test_stacked_weights_are_a_site_for_each_layer(name):
     run, order = STACKS[name]

@@ -78,6 +78,7 @@ def test_a_single_runs_folder_is_refused(tiny_config, run_copy):
         studies.scaling_study(tiny_config(), run_copy)
 
 
+@pytest.mark.long
 def test_a_run_that_diverges_is_reported(tiny_config, tmp_path):
     results = studies.scaling_study(tiny_config(training__learning_rate=1e30), tmp_path)
     report.write_scaling_report(results, tmp_path)

@@ -37,6 +37,7 @@ def overflow_the_last_mlp(model):
         layer.kernel[...] *= 1e30
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("damage", "origin"),
     [

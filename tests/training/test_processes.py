@@ -48,6 +48,7 @@ def test_a_run_killed_during_a_save_resumes_exactly(tiny_config, tiny_run, tmp_p
     assert_same_run(tmp_path, tiny_run)
 
 
+@pytest.mark.long
 def test_four_devices_match_one_and_their_checkpoint_moves(tiny_config, tiny_run, tmp_path):
     finish(start("train", f"--workdir={tmp_path}", *set_flags(tiny_run), devices=4))
     assert "4 × cpu" in (tmp_path / "run.json").read_text()
@@ -118,6 +119,7 @@ def run_pair(program, arguments_of, status=0):
         pair[1].kill()
 
 
+@pytest.mark.long
 def test_a_pod_fails_together_and_then_goes_on_from_one_devices_checkpoint(tiny_run, run_copy, tmp_path):
     shutil.rmtree(run_copy / "checkpoints" / "6")
     run = f"--workdir={run_copy}"
@@ -144,6 +146,7 @@ def test_a_pod_fails_together_and_then_goes_on_from_one_devices_checkpoint(tiny_
     assert_close_run(run_copy, tiny_run)
 
 
+@pytest.mark.long
 def test_sigterm_to_one_process_makes_all_stop_at_one_saved_step(run_copy):
     flags = [f"--workdir={run_copy}", "--set=training.steps=5000", "--set=training.checkpoint_every=5000"]
     outputs = run_pair(SIGNALLED, lambda _: flags, status=128 + signal.SIGTERM)

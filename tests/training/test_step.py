@@ -46,6 +46,7 @@ def optax_losses(model):
     return tuple(optax.softmax_cross_entropy(logits, x).sum(where=BATCH.target.is_real) for x in labels)
 
 
+@pytest.mark.mostly_long
 def test_the_loss_and_its_gradient_are_those_of_optaxs_cross_entropy(products):
     model = models.build(load_config("transformer_tiny").model, vocab_size=20)
     ours, theirs = (
@@ -86,6 +87,7 @@ def test_a_confident_models_loss_and_gradient_are_not_rounding_error(dtype, prod
     assert np.median(np.divide(*norms)[is_real]) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [({"probed": True}, 1e-4), ({"training__accumulate": 2}, 1e-4), ({"training__dtype": "bfloat16"}, 0.1)],
