@@ -89,8 +89,11 @@ def report(flags: FlagValues, *workdirs: str) -> None:
     from attention_jax.report.diagnoses import as_lines
     from attention_jax.report.runs import write_runs_report
     from attention_jax.runs.curves import summarize_runs
+    from attention_jax.sweeps.files import run_names
 
-    diagnoses = write_runs_report(summarize_runs(workdirs), flags.output)
+    runs = summarize_runs(workdirs)
+    names = {path: name for workdir in workdirs for path, name in run_names(Path(workdir)).items()}
+    diagnoses = write_runs_report([run | {"name": names.get(run["name"], run["name"])} for run in runs], flags.output)
     print(*as_lines(diagnoses), sep="\n")
 
 

@@ -26,11 +26,11 @@ _OVER_HEADS: dict[str, Any] = {
 
 
 def summarize_runs(workdirs: Sequence[str | os.PathLike]) -> list[dict[str, Any]]:
-    """Returns each run's name, record and `curves`. A study's folder stands for all the runs in it.
+    """Returns each run's name, record and `curves`. The folder of a study or a sweep stands for all its runs.
 
     A recording's record has no "config" and no "corpus".
     """
-    runs = [run for folder in map(Workdir, workdirs) for run in folder.study_runs() or [folder]]
+    runs = [run for folder in map(Workdir, workdirs) for run in folder.study_runs() or folder.sweep_runs() or [folder]]
     records = [run.recording.record() if run.recording.exists() else run.record() for run in runs]
     return [{**record, "name": str(run.path), **curves(run.path)} for run, record in zip(runs, records, strict=True)]
 

@@ -76,6 +76,9 @@ class Workdir:
     def study_runs(self, arm: str = "*") -> list["Workdir"]:
         return [Workdir(record.parent) for record in sorted(self.path.glob(f"{arm}/seed*/run.json"))]
 
+    def sweep_runs(self) -> list["Workdir"]:
+        return self.study_runs("runs/*") if (self.path / "sweep.json").exists() else []
+
     def record(self) -> dict[str, Any]:
         """Returns run.json: the format version, the flat config, the corpus's description and hash, and versions."""
         if not self.path.exists():
@@ -83,6 +86,8 @@ class Workdir:
         if not self.holds_run():
             if self.recording.exists():
                 raise InputError(f"{self.path} holds a recorder's statistics, but no model")
+            if self.sweep_runs():
+                raise InputError(f"{self.path} holds a sweep; choose one of the folders that its results.csv lists")
             inner = ", ".join(str(run.path) for run in self.study_runs()[:2])
             raise InputError(f"{self.path} holds no run" + (f"; its study has {inner}" if inner else ""))
         try:

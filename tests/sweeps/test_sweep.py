@@ -93,6 +93,20 @@ def test_rows_are_those_of_single_runs_and_are_reused(config, tmp_path, monkeypa
     assert all(words in page for words in ("grid's edge", "Sensitivity", "2 diverged", "Starved rows", "±"))
 
 
+def test_report_takes_a_sweep_and_names_its_runs(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sweeps.sweep(config, "W", {RATE: [0.02]}, scores=False)
+    (earlier,) = rows_of(tmp_path / "W")
+    sweeps.sweep(config, "W", {RATE: [0.01]}, scores=False)
+    capsys.readouterr()
+    assert main(["report", "W", "--output=runs.html"]) == 0
+    output = capsys.readouterr().out
+    assert "W: learning_rate=0.01, seed=0: " in output
+    assert f"W/{earlier['folder']}: " in output
+    assert main(["translate", "--model=W", "--text=a"]) == 2
+    assert "W holds a sweep; choose one of the folders" in capsys.readouterr().err
+
+
 def test_a_measure_is_stored_until_its_code_changes(config, tmp_path, monkeypatch):
     def measured(measure):
         return sweeps.sweep(config, tmp_path, {"arm": {"=1+1": {}}}, measure=measure, scores=False)["runs"][0]
