@@ -9,8 +9,8 @@ from experiments.harness.table import Results, Table, spread
 TITLE = "Why the scale matters"
 COMMAND = "python -m experiments.mechanism --seeds=5"
 SUMMARY = """
-The scale sets how wide the logits start and how far each step moves them, and both must be mended. Mending the
-backward pass is not enough.
+The scale sets how wide the logits start and how far each step moves them, and both must be mended. The
+saturated backward pass does harm too, but mending it is not enough.
 """
 METHOD = """
 One Transformer, with 1+1 layers and one head of size 64, trains on the generated grammar
@@ -18,7 +18,7 @@ One Transformer, with 1+1 layers and one head of size 64, trains on the generate
 arm changes one thing in the scaled model or in the unscaled one, and gets its own rate. The *gap* is the unscaled
 model's test loss minus the scaled one's. A change *mends* the unscaled model if it closes three quarters of the gap,
 and *ruins* the scaled one if it opens three quarters of it. The predictions were fixed before these runs, but with
-rough figures for the grammar under Adam in view. The stored results do not yet include Multi30k under SGD.
+rough figures for the grammar under Adam in view.
 """
 _SETTINGS = {
     "grammar_adam": "Grammar, Adam",
