@@ -52,6 +52,7 @@ _STYLE: Any = {
     # The browser's fonts cover more scripts than Matplotlib's.
     "svg.fonttype": "none",
 }
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _logger = logging.getLogger(__name__)
 
 
@@ -90,11 +91,19 @@ def set_scale(axes: Axes, scale: str, axis: str = "y") -> None:
         axes.set_ylim(min(target.get_data_interval()[0], 0) - 0.03, 1.03)
     elif scale == "log" and target.get_data_interval()[1] > 0:
         getattr(axes, f"set_{axis}scale")("log", nonpositive="mask")
-        target.set_major_formatter(lambda value, _: f"{value:g}" if 1e-3 < value < 1e4 else f"{value:.0e}")
+        target.set_major_formatter(lambda value, _: _tick(value))
         low, high = target.get_view_interval()
         # A short axis has too few powers of ten to be read by them alone.
         digits = "123456789" if high < 6 * low else "25" if high < 100 * low else ""
-        target.set_minor_formatter(lambda value, _: f"{value:.4g}" if f"{value:e}"[0] in digits else "")
+        target.set_minor_formatter(lambda value, _: _tick(value) if f"{value:e}"[0] in digits else "")
+
+
+def _tick(value: float) -> str:
+    """Writes a large or small number as a paper would, such as 2×10⁻⁵, in plain text since mathtext is off."""
+    if 1e-3 <= value < 1e4:
+        return f"{value:.4g}"
+    digits, exponent = f"{value:.3e}".split("e")
+    return f"{float(digits):g}×10".removeprefix("1×") + str(int(exponent)).translate(_SUPERSCRIPTS)
 
 
 def plot(axes: Axes, steps: Sequence[float], values: Any, **options: Any) -> None:

@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from attention_jax import training
 from attention_jax.cli.main import main
 from attention_jax.report import figures
@@ -62,3 +64,19 @@ def test_no_two_layers_are_drawn_alike():
     styles = [figures.layer_style("#0072B2", layer, 24) for layer in range(24)]
     assert len({str(style) for style in styles}) == 24
     assert len({style["linestyle"] for style in styles[:6]}) == 6
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([1e-14, 1], {"10⁻¹⁴", "10⁻⁴", "0.01", "1"}),
+        ([50, 2e5], {"100", "1000", "10⁴", "10⁵"}),
+        ([1e-5, 2e-4], {"10⁻⁵", "2×10⁻⁵", "5×10⁻⁵", "10⁻⁴"}),
+    ],
+)
+def test_a_logarithmic_axis_has_powers_of_ten(values, labels):
+    with figures.style():
+        _, ((axes,),) = figures.grid(1, 1, height=4)
+        axes.plot(values)
+        figures.set_scale(axes, "log")
+        assert labels <= {label.get_text() for label in axes.get_yticklabels(which="both")}
