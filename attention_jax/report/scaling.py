@@ -21,7 +21,7 @@ _MAX_MAP_LAYERS = 3
 # This says what docs/findings/mechanism.md measured.
 _ACCOUNT = (
     "1/√d sets two things: how wide the logits start, and how far each step moves them. In the project's experiments "
-    "with Adam, an unscaled model recovered when both were mended, but not when only one was, nor when its backward "
+    "an unscaled model recovered when both were mended, but not when only one was, nor when its backward "
     "pass was. This study shows the harm and its symptoms on your settings; it does not separate the causes."
 )
 _SATURATION = (
