@@ -44,7 +44,6 @@ def translation_quality(run: Run) -> Row:
         "length_ratio": sum(len(x.split()) for x in hypotheses) / sum(len(x.split()) for _, x in pairs),
         "distinct": len(set(hypotheses)) / len(hypotheses),
         "last_starved": measures.probed(run, "starved")[-1],
-        "has_transmission": all("transmission_quantiles" in site for site in run.metrics[-1]["attention"].values()),
     }
 
 

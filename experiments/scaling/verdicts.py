@@ -142,11 +142,9 @@ def _stall(results: Results) -> Finding:
     scaled_loss = spread(longer.where(scale="scaled")["loss"], ".2f")
     text = f"After 3,000 steps on the grammar, the scaled model's loss is {scaled_loss}."
     runs = runs.derive(arm=lambda row: f"{row['heads']}, {row['scale']}")
-    # Runs that were probed without transmission hold the older measure of starved rows.
-    older = "" if all(row.get("has_transmission") for row in runs.rows) else "\n(by the older measure)"
     panels = [
         dots(runs, "arm", "bleu", title="BLEU on Multi30k"),
-        dots(runs, "arm", "last_starved", title=f"Share of starved rows, last step{older}"),
+        dots(runs, "arm", "last_starved", title="Share of starved rows, last step"),
         dots(toy, "scale", "accuracy", title="The toy's accuracy"),
         dots(longer, "scale", "loss", title="Test loss on the grammar after 3,000 steps"),
     ]
