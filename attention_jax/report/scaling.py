@@ -49,8 +49,8 @@ def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) ->
     found = diagnoses.diagnose_runs(runs)
     with figures.style():
         sections = [
-            diagnoses.opening(found),
             Section("Why the scale matters", [_ACCOUNT]),
+            diagnoses.opening(found),
             Section(
                 "Finding", [*results["findings"], *notes.older_measure(runs)], summary_table(results), terms=_TERMS
             ),

@@ -107,7 +107,8 @@ def test_the_scaling_study(run, tiny_run, tmp_path):
     assert "transmission" in table
     assert "unscaled/seed1: 3 alarms" in table
     page = (tmp_path / "w" / "report.html").read_text(encoding="utf-8")
-    assert page.index("Diagnosis") < page.index("as if unscaled") < page.index("Finding")
+    order = ["Why the scale matters", "Diagnosis", "as if unscaled", "Finding"]
+    assert sorted(order, key=page.index) == order
     assert "<b>scaled/seed0</b>: No alarm" in page
     assert "older measure" not in table
 
