@@ -37,7 +37,7 @@ def read_chapter(name: str, path: Path) -> Chapter:
         command=verdicts.COMMAND,
         summary=" ".join(verdicts.SUMMARY.split()),
         method=verdicts.METHOD.strip(),
-        provenance=" ".join([_cost(results), *_tuning(results)]),
+        provenance=_cost(results) + _tuning(results),
         findings=verdicts.findings(results),
     )
 
@@ -90,16 +90,8 @@ def _cost(results: Results) -> str:
     return f"It reports {len(diverged)} trained models, of which {sum(diverged)} diverged, and took {amount}."
 
 
-def _tuning(results: Results) -> list[str]:
-    """Says where a rate was not chosen as the method page has it."""
-    sentences = []
-    rows = [(part, row) for part, table in results.items() for row in table.rows]
-    at_edge = [row for _, row in rows if "rates_tried" in row and row["rate"] not in row["rates_tried"][1:-1]]
-    if at_edge:
-        sentences.append(f"For {len(at_edge)} of them, the best rate was still at the edge of the grid.")
-    if parts := dict.fromkeys(part for part, row in rows if row.get("tuned_on_reported_seed")):
-        sentences.append(
-            f"**In the stored results of {', '.join(f'`{part}`' for part in parts)}, each rate is only the better of "
-            "two, and the seed that chose it is among those reported.** The command itself searches as the method says."
-        )
-    return sentences
+def _tuning(results: Results) -> str:
+    """Says how often the search for a rate gave up before it had a worse one on each side."""
+    tuned = [row for table in results.values() for row in table.rows if "rates_tried" in row]
+    at_edge = sum(row["rate"] not in row["rates_tried"][1:-1] for row in tuned)
+    return f" For {at_edge} of them, the best rate was still at the edge of the grid." if at_edge else ""

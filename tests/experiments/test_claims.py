@@ -32,11 +32,7 @@ TINY |= {"training.steps": 3, "training.batch_tokens": 64}
 
 
 def columns(parts):
-    """Leaves out those that tell of an older method, and so are only in older results or only in newer ones."""
-    return {
-        part: set(rows[0]) - {"rates_tried", "tuned_on_reported_seed", "has_transmission"}
-        for part, rows in parts.items()
-    }
+    return {part: set(rows[0]) for part, rows in parts.items()}
 
 
 @pytest.mark.long
@@ -54,7 +50,7 @@ def test_a_smoke_run_writes_what_the_full_one_did(name, tmp_path, monkeypatch, c
         runpy.run_module(f"experiments.{name}", run_name="__main__")
     written = Path(capsys.readouterr().out.strip())
     smoke, full = (json.loads(file.read_bytes()) for file in (written, findings.RESULTS[name]))
-    assert columns(smoke).items() >= columns(full).items()
+    assert columns(smoke) == columns(full)
     assert all(len({row["seed"] for row in rows}) >= 3 for rows in full.values() if "seed" in rows[0])
 
 
