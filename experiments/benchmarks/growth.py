@@ -44,10 +44,10 @@ def _train(workdir: Path) -> None:
 
 
 def sweep(folder: Path, arms: int) -> Arguments:
-    """Each run takes one step, and the arms differ only in a key that needs no new program."""
+    """Each run takes one step, and the arms differ only in a key that makes a new run but no new program."""
     arguments = ["sweep", "--config=lm_tiny", f"--workdir={folder}/sweep", "--workers=0", "--noscores", "--seeds=2"]
     arguments += [f"--set={key}={value}" for key, value in _TINY.items()]
-    return [*arguments, f"--vary=training.keep_checkpoints={','.join(map(str, range(1, arms + 1)))}"]
+    return [*arguments, f"--vary=training.patience={','.join(map(str, range(1, arms + 1)))}"]
 
 
 def report(folder: Path, *, steps: int = 50, layers: int = 12, recordings: int = 1) -> Arguments:
