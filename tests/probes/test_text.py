@@ -63,7 +63,13 @@ def assert_same(found, expected, names=None):
     assert list(found) == probes.in_layer_order(expected)
     for site, statistics in expected.items():
         for name in names or statistics.keys() - {"query_gradient", "key_gradient", "value_gradient"}:
-            np.testing.assert_allclose(found[site][name], statistics[name], 2e-3, 1e-5, err_msg=f"{name} of {site}")
+            pair = (found[site][name], statistics[name])
+            tolerance = 2e-3
+            if name.endswith("_quantiles"):
+                # Rounding can move a row across a bin's edge, and with it a quantile by part of that bin's 15%.
+                assert np.isclose(*pair, tolerance, 1e-5).mean() >= 0.8, f"{name} of {site}"
+                tolerance = 0.15
+            np.testing.assert_allclose(*pair, tolerance, 1e-5, err_msg=f"{name} of {site}")
 
 
 def last_key_excess(weights, queries, keys):
