@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib.metadata
 import itertools
 import os
@@ -48,6 +49,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("mostly_long") and next(counters[item.function]) % QUICK_CASE_EVERY:
             item.add_marker("long")
+
+
+def pytest_sessionfinish():
+    """Freeing thousands of compiled programs takes so long that xdist would interrupt the worker, with a traceback."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -160,7 +160,7 @@ def test_a_probed_step_lowers_for_accelerators():
 def test_weight_decay_shrinks_matrices_and_leaves_gains_and_biases():
     config = TrainingConfig(optimizer="sgd", weight_decay=0.5, warmup_steps=0, schedule="constant")
     sgd = optimizer.optimizer(config, 0.1)
-    parameters = {"kernel": np.full((2, 2), 3.0), "gain": np.full(2, 3.0)}
+    parameters = {"kernel": np.full((2, 2), 3, np.float32), "gain": np.full(2, 3, np.float32)}
     updates, _ = sgd.update(jax.tree.map(np.zeros_like, parameters), sgd.init(parameters), parameters)
     assert_allclose(updates["kernel"], -0.1 * 0.5 * 3, rtol=1e-6)
     assert_allclose(updates["gain"], 0)
