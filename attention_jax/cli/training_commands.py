@@ -91,8 +91,10 @@ def report(flags: FlagValues, *workdirs: str) -> None:
     from attention_jax.runs.curves import summarize_runs
     from attention_jax.sweeps.files import run_names
 
-    runs = summarize_runs(workdirs)
     names = {path: name for workdir in workdirs for path, name in run_names(Path(workdir)).items()}
+    # A sweep's folders are digests, so its runs take the grid's order, after all other runs.
+    places = {path: place for place, path in enumerate(names)}
+    runs = sorted(summarize_runs(workdirs), key=lambda run: places.get(run["name"], -1))
     diagnoses = write_runs_report([run | {"name": names.get(run["name"], run["name"])} for run in runs], flags.output)
     print(*as_lines(diagnoses), sep="\n")
 

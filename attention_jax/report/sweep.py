@@ -141,6 +141,8 @@ def _estimates(arms: Sequence[Arm]) -> Figure:
     panels[0].set(xlabel="Validation loss (nats per token); ticks are seeds", ylim=(len(arms) - 0.4, -0.6))
     for panel in panels[1:]:
         panel.axvline(0, color="gray", linewidth=0.8)
+        # Small signed differences have long labels, which would touch.
+        panel.locator_params(axis="x", nbins=5)
         panel.set(xlabel="Minus the baseline's, with its 95% interval")
     return figure
 

@@ -97,12 +97,12 @@ def test_report_takes_a_sweep_and_names_its_runs(config, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     sweeps.sweep(config, "W", {RATE: [0.02]}, scores=False)
     (earlier,) = rows_of(tmp_path / "W")
-    sweeps.sweep(config, "W", {RATE: [0.01]}, scores=False)
+    sweeps.sweep(config, "W", {RATE: [0.01]}, seeds=[1, 0], scores=False)
     capsys.readouterr()
     assert main(["report", "W", "--output=runs.html"]) == 0
     output = capsys.readouterr().out
-    assert "W: learning_rate=0.01, seed=0: " in output
-    assert f"W/{earlier['folder']}: " in output
+    names = [f"W/{earlier['folder']}: ", "W: learning_rate=0.01, seed=1: ", "W: learning_rate=0.01, seed=0: "]
+    assert sorted(names, key=output.index) == names
     assert main(["translate", "--model=W", "--text=a"]) == 2
     assert "W holds a sweep; choose one of the folders" in capsys.readouterr().err
 
