@@ -121,7 +121,7 @@ def _trials(
         if corpus not in corpus_digests:
             corpus_digests[corpus] = load_task(config).corpus.fingerprint()
         place = identity.run_folder(folder, config, corpus_digests[corpus])
-        label = grid.describe({name: x for name, x in cell.labels.items() if name != SEED} | {"seed": seed})
+        label = grid.describe_run(cell.labels, seed)
         trials.append(Trial(config, place, label, scores, measure, measure_digest))
     return trials
 

@@ -15,7 +15,7 @@ from typing import Any
 from attention_jax._io.storage import to_json, write_atomically
 from attention_jax.config.settings import Settings, storable
 from attention_jax.errors import InputError
-from attention_jax.sweeps.grid import SEED, Factors, as_text, describe
+from attention_jax.sweeps.grid import Factors, as_text, describe_run
 
 FORMAT_VERSION = 1
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -69,12 +69,12 @@ def run_names(folder: Path) -> dict[str, str]:
     """Returns a name such as "W: scorer=dot, seed=0" for each run of the last sweep that ended here, by its path."""
     try:
         results = json.loads((folder / "results.json").read_bytes())
-        columns = [*(name for name in results["vary"] if name != SEED), "seed"]
-        return {
-            str(folder / row["folder"]): f"{folder}: {describe({name: row[name] for name in columns})}"
-            for row in results["runs"]
-            if row["folder"]
-        }
+        names = {}
+        for row in results["runs"]:
+            if row["folder"]:
+                labels = {name: row[name] for name in results["vary"]}
+                names[str(folder / row["folder"])] = f"{folder}: {describe_run(labels, row['seed'])}"
+        return names
     except (OSError, ValueError, KeyError, TypeError):
         # No sweep has ended here, so any runs go by their paths.
         return {}

@@ -90,6 +90,11 @@ def describe(labels: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={as_text(x)}" for name, x in zip(names, labels.values(), strict=True))
 
 
+def describe_run(labels: Mapping[str, Any], seed: int) -> str:
+    """Returns a text such as "scorer=dot, seed=0". The seed comes once and last, also if it is among the labels."""
+    return describe({name: x for name, x in labels.items() if name != SEED} | {"seed": seed})
+
+
 def as_text(value: Any) -> str:
     """Spells a setting as --set takes it."""
     return str(value).lower() if isinstance(value, bool | None) else str(value).removesuffix(".0")
