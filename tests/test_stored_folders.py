@@ -13,6 +13,7 @@ import pytest
 
 from attention_jax import probes, report, runs, training
 from attention_jax.cli.main import main
+from attention_jax.config.settings import from_settings
 from attention_jax.loading import load
 from attention_jax.nn import registry
 from attention_jax.training.learner import Learner
@@ -53,7 +54,7 @@ def test_a_learned_scorer_translates_as_it_did(own_scorer):
     translator = load(run)
     gains = translator.model.encoder.blocks[0].self_attention.scoring.scorer.log_gain[...]
     assert abs(gains).max() > 0.01
-    config = training.load_config("transformer_tiny", json.loads((run / "run.json").read_bytes())["config"])
+    config = from_settings(json.loads((run / "run.json").read_bytes())["config"])
     scores = load_task(config).scores(translator, row["validation_loss"])
     assert scores["chrf"] == pytest.approx(row["chrf"], abs=0.5)
 
