@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from attention_jax.cli.main import main
 from attention_jax.training.learner import Learner
@@ -28,6 +29,10 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, output + errors
     return output
+
+
+def results_of(folder):
+    return json.loads((folder / "results.json").read_bytes())
 
 
 def report_of(workdir):
@@ -65,3 +70,7 @@ def before_step(monkeypatch, number, action):
         return take_step(learner, batch, step, **options)
 
     monkeypatch.setattr(Learner, "step", step)
+
+
+def forbid_training(monkeypatch):
+    monkeypatch.setattr(Learner, "step", lambda *_, **__: pytest.fail("a stored run was trained again"))

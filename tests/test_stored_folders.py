@@ -16,9 +16,8 @@ from attention_jax.cli.main import main
 from attention_jax.config.settings import from_settings
 from attention_jax.loading import load
 from attention_jax.nn import registry
-from attention_jax.training.learner import Learner
 from attention_jax.training.tasks import load_task
-from tests.commands import report_of, tree_of
+from tests.commands import forbid_training, report_of, results_of, tree_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED = FIXTURES / "folders_1"
@@ -35,14 +34,10 @@ def own_scorer(monkeypatch):
     runpy.run_path(str(STORED / "idea.py"))
 
 
-def results_of(folder):
-    return json.loads((folder / "results.json").read_bytes())
-
-
 @pytest.mark.skipif(sys.implementation.cache_tag != "cpython-311", reason="the scorer is known by 3.11's bytecode")
 def test_a_sweep_resumes_without_training(copy, own_scorer, monkeypatch):
     sweep = copy("sweep")
-    monkeypatch.setattr(Learner, "step", lambda *_, **__: pytest.fail("a stored run was trained again"))
+    forbid_training(monkeypatch)
     assert main(["sweep", f"--workdir={sweep}", "--workers=0"]) == 0
     for now, then in zip(results_of(sweep)["runs"], results_of(STORED / "sweep")["runs"], strict=True):
         assert {name: now[name] for name in then} == then

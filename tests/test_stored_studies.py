@@ -3,7 +3,6 @@
 fixtures/studies_1 was written once, by commit 719de0a, and is kept without its figures. Never write it again.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,19 +11,15 @@ import pytest
 
 from attention_jax import training
 from attention_jax.cli.main import main
-from attention_jax.training.learner import Learner
+from tests.commands import forbid_training, results_of
 
 STORED = Path(__file__).parent / "fixtures/studies_1"
-
-
-def results_of(folder):
-    return json.loads((folder / "results.json").read_bytes())
 
 
 @pytest.mark.long
 def test_a_scaling_study_keeps_its_settings_seeds_and_results(tmp_path, monkeypatch):
     study = shutil.copytree(STORED / "scaling", tmp_path / "study")
-    monkeypatch.setattr(Learner, "step", lambda *_, **__: pytest.fail("a stored run was trained again"))
+    forbid_training(monkeypatch)
     (study / "results.json").unlink()
     assert main(["study", "scaling", f"--workdir={study}"]) == 0
     for arm, then in results_of(STORED / "scaling")["arms"].items():

@@ -8,7 +8,7 @@ import pytest
 from attention_jax.cli.main import COMMANDS
 from attention_jax.loading import load
 from attention_jax.report import write_scaling_report
-from tests.commands import set_flags
+from tests.commands import results_of, set_flags
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_train_resumes_with_no_other_flag(run, run_copy):
 def test_the_scaling_study(run, tiny_run, tmp_path):
     flags = [*set_flags(tiny_run), "--set=training.probe_every=1", "--set=model.head_dim=64"]
     status, table, _ = run("study scaling --workdir=w --seeds=2", *flags)
-    results = json.loads((tmp_path / "w" / "results.json").read_text(encoding="utf-8"))
+    results = results_of(tmp_path / "w")
     scaled = results["arms"]["scaled"]
     unscaled = results["arms"]["unscaled"]
     assert status == 0
@@ -125,7 +125,7 @@ def test_the_scaling_study(run, tiny_run, tmp_path):
 def test_the_saturation_study(run, tmp_path):
     status, table, _ = run("study saturation --workdir=w --seed=1")
     assert status == 0
-    results = json.loads((tmp_path / "w" / "results.json").read_text(encoding="utf-8"))
+    results = results_of(tmp_path / "w")
     assert results["config"]["seed"] == 1
     assert all(claim["claim"] in table for claim in results["claims"])
     assert "is no part of a scaling study" in run("study scaling --workdir=w")[2]

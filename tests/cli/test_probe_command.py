@@ -1,7 +1,6 @@
 """The probe command: its two files, what it refuses, and its page."""
 
 import html
-import json
 import re
 import shutil
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 from attention_jax import probes, report
 from attention_jax.cli.main import main
 from attention_jax.report.head_maps import head_map
-from tests.commands import tree_of
+from tests.commands import results_of, tree_of
 
 RUN = Path(__file__).parents[1] / "fixtures" / "format_1" / "transformer"
 UNIFORM = "--set=model.attention.normalizer=uniform"
@@ -42,7 +41,7 @@ def probed(text, tmp_path_factory):
 
 
 def test_the_results_are_those_of_the_changed_model(probed):
-    results = json.loads((probed / "results.json").read_text())
+    results = results_of(probed)
     assert list(results["sites"]) == probes.in_layer_order(results["sites"])
     assert (results["text"]["lines"], results["loss"]["kind"]) == (2, "own_translation")
     encoder = results["sites"]["encoder.blocks.0.self_attention"]
@@ -57,7 +56,7 @@ def test_the_page_opens_with_the_diagnosis_and_says_what_was_changed(probed, tmp
     parts = ["Diagnosis", "<b>lines.txt", "normalizer=uniform", "Alarm: starved rows", "Entropy", "greedy", "Sinks"]
     places = [page.index(part) for part in (*parts, "Induction score")]
     assert places == sorted(places)
-    report.write_probe_report(json.loads((probed / "results.json").read_text()), tmp_path / "again.html")
+    report.write_probe_report(results_of(probed), tmp_path / "again.html")
     assert "Alarm: starved rows" in text_of(tmp_path / "again.html")
 
 
@@ -81,7 +80,7 @@ def test_a_map_shows_each_number_and_marks_a_missing_one():
 def test_its_own_files_are_replaced(probed, text, tmp_path):
     workdir = shutil.copytree(probed, tmp_path / "again")
     assert probe(RUN, text, workdir, UNIFORM, f"--reference={text}") == 0
-    assert json.loads((workdir / "results.json").read_text())["loss"]["kind"] == "reference"
+    assert results_of(workdir)["loss"]["kind"] == "reference"
     assert "the reference translations" in text_of(workdir / "report.html")
 
 

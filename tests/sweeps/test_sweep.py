@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import json
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from attention_jax.config import settings
 from attention_jax.errors import InputError
 from attention_jax.sweeps import identity, processes, slurm
 from attention_jax.sweeps.grid import RATE
-from tests.commands import before_step, finish, start, tree_of
+from tests.commands import before_step, finish, results_of, start, tree_of
 
 SCORER = "model.attention.scorer"
 SMALL_LM = ["--config=lm_tiny", "--set=model.decoder_layers=1", "--set=data.max_length=16", "--set=training.steps=2"]
@@ -79,7 +78,7 @@ def test_rows_are_those_of_single_runs_and_are_reused(config, tmp_path, monkeypa
         ("1e+30", "1", "diverged"),
     ]
     assert rows[2]["validation_loss"] == ""
-    assert json.loads((workdir / "results.json").read_text()) == results
+    assert results_of(workdir) == results
     before = tree_of(workdir)
     assert sweeps.sweep(config, workdir, {RATE: ["1e-2", 1e30]}, seeds=2, scores=False) == results
     assert (len(begun), tree_of(workdir)) == (4, before)

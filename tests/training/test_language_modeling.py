@@ -21,7 +21,7 @@ from attention_jax.nn import Sequences
 from attention_jax.report import write_scaling_report
 from attention_jax.report.notes import different_vocabularies
 from attention_jax.runs.curves import summarize_runs
-from tests.commands import assert_same_run, before_step, finish, report_of, set_flags, start, stored
+from tests.commands import assert_same_run, before_step, finish, report_of, results_of, set_flags, start, stored
 
 CONTEXT = 16
 # An epoch is four batches.
@@ -160,7 +160,7 @@ def test_plain_text_needs_no_config(config, tmp_path, monkeypatch, capsys, name,
 @pytest.mark.long
 def test_the_scaling_study(finished, tmp_path, command):
     printed = command("study", "scaling", f"--workdir={tmp_path}", *set_flags(finished)).out
-    results = json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
+    results = results_of(tmp_path)
     scaled = results["arms"]["scaled"]
     unscaled = results["arms"]["unscaled"]
     assert scaled["loss"] == training.read_metrics(finished)[-1]["validation_loss"]
