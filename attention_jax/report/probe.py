@@ -15,8 +15,8 @@ from attention_jax.probes.names import site_kind
 from attention_jax.report import diagnoses, probe_terms
 from attention_jax.report.head_maps import HeadMap, head_map
 from attention_jax.report.page import Section, write_page
+from attention_jax.runs import migrations
 
-# The page names this as its generator, so that the command can tell its own page from another's.
 Results = Mapping[str, Any]
 _KINDS = {"encoder": "Encoder", "decoder": "Decoder", "cross": "Cross-attention"}
 # A head is named for a pattern, or counted as having a sink, if its score is over this.
@@ -43,6 +43,7 @@ def write_probe_report(results: Mapping[str, Any], path: str | os.PathLike) -> N
             "input" and "overrides", the page names them.
         path: The HTML file to write.
     """
+    results = {**results, "sites": migrations.sites(results["sites"])}
     found = [_diagnosis(results)]
     sections = [
         diagnoses.opening(found)._replace(paragraphs=[_subject(results), *_caveats(results)]),

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from attention_jax.report import diagnoses, figures, layers, notes
 from attention_jax.report.labels import short_labels
 from attention_jax.report.page import Section, Table, write_page
+from attention_jax.runs import migrations
 from attention_jax.runs.curves import STANDARD_CURVES
 
 Run = dict[str, Any]
@@ -46,7 +47,9 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> list[di
     with figures.style():
         sections = [
             diagnoses.opening(found),
-            Section("Runs", [*notes.older_measure(by_name), *notes.different_vocabularies(runs)], _summary(runs)),
+            Section(
+                "Runs", [*migrations.older_starved_note(by_name), *notes.different_vocabularies(runs)], _summary(runs)
+            ),
             *_training(runs),
             *_attention(runs),
             *_layers([by_name[run.name] for run in found]),

@@ -15,6 +15,7 @@ from attention_jax.report import diagnoses, figures, notes
 from attention_jax.report.figures import ARM_COLORS, STATISTICS
 from attention_jax.report.labels import printable
 from attention_jax.report.page import Section, Table, provenance, write_page
+from attention_jax.runs import migrations
 
 _KINDS = {"encoder": "Encoder self-attention", "decoder": "Decoder self-attention", "cross": "Cross-attention"}
 _MAX_MAP_LAYERS = 3
@@ -43,17 +44,17 @@ def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) ->
         results: What `studies.scaling_study` returned, or the contents of a study's results.json.
         workdir: The page goes to workdir/report.html, and each figure to workdir/figures as PDF and PNG.
     """
+    results = migrations.study_results(results)
     arms = results["arms"]
     corpus = results["corpus"]["description"]
     runs = _named_runs(results)
     found = diagnoses.diagnose_runs(runs)
+    older = migrations.older_starved_note(runs)
     with figures.style():
         sections = [
             Section("Why the scale matters", [_ACCOUNT]),
             diagnoses.opening(found),
-            Section(
-                "Finding", [*results["findings"], *notes.older_measure(runs)], summary_table(results), terms=_TERMS
-            ),
+            Section("Finding", [*results["findings"], *older], summary_table(results), terms=_TERMS),
         ]
         if all(run["probes"] for arm in arms.values() for run in arm["runs"]):
             saturation = _by_layer(arms, ("logit_std", "entropy", "saturated"))
@@ -80,12 +81,11 @@ def warnings(results: dict[str, Any]) -> list[str]:
     """Returns the alarms of each run that has any, and the caveat on an older measure, for a terminal."""
     runs = _named_runs(results)
     alarming = [run for run in diagnoses.diagnose_runs(runs) if run.num_alarms]
-    return diagnoses.as_lines(alarming) + notes.older_measure(runs)
+    return diagnoses.as_lines(alarming) + migrations.older_starved_note(runs)
 
 
 def _models_language(results: dict[str, Any]) -> bool:
-    """Results that name no task are of translation."""
-    return results.get("task") == "language_modeling"
+    return results["task"] == "language_modeling"
 
 
 def _named_runs(results: dict[str, Any]) -> dict[str, Any]:

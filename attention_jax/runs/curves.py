@@ -11,6 +11,7 @@ import numpy as np
 from attention_jax.errors import InputError
 from attention_jax.probes.history import BySite, stack, to_host
 from attention_jax.probes.names import site_kind
+from attention_jax.runs import migrations
 from attention_jax.runs.metrics_log import read_log
 from attention_jax.runs.workdir import Workdir
 from attention_jax.stats.reducers import histogram_edges
@@ -85,12 +86,7 @@ def _probes(attention: dict[int, BySite]) -> dict[str, Any]:
         "overall": _over_sites(list(sites.values())),
         "histogram_edges": histogram_edges(),
         "first_nonfinite": _first_nonfinite(steps, sites),
-        # A line without transmission holds the older measure of `starved`.
-        "older_starved_steps": [
-            step
-            for step in steps
-            if any("starved" in site and "transmission_quantiles" not in site for site in attention[step].values())
-        ],
+        "older_starved_steps": [x for x in steps if any(map(migrations.has_older_starved, attention[x].values()))],
     }
 
 

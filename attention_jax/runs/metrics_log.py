@@ -12,6 +12,7 @@ import numpy as np
 from attention_jax._io.storage import to_json
 from attention_jax._io.text import missing_file
 from attention_jax.errors import InputError
+from attention_jax.runs import migrations
 
 
 class MetricsLog:
@@ -76,7 +77,7 @@ def read_log(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise InputError(f"{path}, line {number}: is not valid JSON in UTF-8") from None
             if not isinstance(line, dict) or type(line.get("step")) is not int:
                 raise InputError(f'{path}, line {number}: is not an object with a whole number as its "step"')
-            yield number, line
+            yield number, migrations.metrics_line(line)
 
 
 def is_last_and_unfinished(text: bytes) -> bool:

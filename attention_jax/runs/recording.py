@@ -19,11 +19,10 @@ import jax
 from attention_jax import __version__
 from attention_jax._io.storage import sync, to_json, write_atomically
 from attention_jax.errors import InputError
-from attention_jax.runs import ownership
+from attention_jax.runs import migrations, ownership
 from attention_jax.runs.metrics_log import MetricsLog, is_last_and_unfinished
 
 FORMAT = "attention_jax recording"
-FORMAT_VERSION = 1
 # A line starts with its step, so a restart need not parse a log of gigabytes.
 _STEP = re.compile(rb'\{"step": ?(\d+)[,}]')
 _logger = logging.getLogger(__name__)
@@ -50,8 +49,7 @@ class Recording:
             is_ours = False
         if not is_ours:
             raise InputError(f"{self._record} is damaged, or was not written by a Recorder")
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self.path} has format version {version}, but this attention_jax reads {FORMAT_VERSION}")
+        migrations.check_version(version, self.path)
         return record
 
     def check_writable(self) -> None:
@@ -64,7 +62,7 @@ class Recording:
         """Starts the recording, or moves the lines from `next_step` on out of its log. The caller holds the lock."""
         if not self.exists():
             versions = {"attention_jax": __version__, "jax": jax.__version__}
-            record = {"format": FORMAT, "format_version": FORMAT_VERSION, "versions": versions}
+            record = {"format": FORMAT, "format_version": migrations.FORMAT_VERSION, "versions": versions}
             write_atomically(self._record, to_json(record, indent=1))
         size, later_steps = self._split_at(next_step)
         if later_steps:

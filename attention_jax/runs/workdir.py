@@ -24,19 +24,17 @@ import jax
 from attention_jax import __version__
 from attention_jax._io.storage import local_path, to_json, write_atomically
 from attention_jax._io.text import missing_file
-from attention_jax._io.tokenizer import SubwordTokenizer
 from attention_jax._io.vocabularies import VOCABULARIES, Vocabulary
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import CUSTOM, Settings, to_settings
 from attention_jax.data.corpus import Identified
 from attention_jax.errors import InputError, check_choice
 from attention_jax.nn import registry
-from attention_jax.runs import fingerprints
+from attention_jax.runs import fingerprints, migrations
 from attention_jax.runs.checkpoints import Checkpoints
 from attention_jax.runs.metrics_log import read_log
 from attention_jax.runs.recording import Recording
 
-FORMAT_VERSION = 1
 # A corpus is compared by its content, so it may move or be saved another way.
 CORPUS_LOCATION = {"data.path", "data.source", "data.target", "data.encoding", "data.header", "data.quotes"}
 # These settings affect no parameter.
@@ -95,11 +93,10 @@ class Workdir:
             version = record["format_version"]
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{self._record} is damaged: {type(error).__name__}: {error}") from None
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self.path} has format version {version}, but this attention_jax reads {FORMAT_VERSION}")
+        migrations.check_version(version, self.path)
         if not _is_whole_record(record):
             raise InputError(f"{self._record} is damaged: it lacks its config, its corpus or its tokenizer's hash")
-        return record
+        return migrations.run_record(record)
 
     def settings(self) -> Settings:
         return self.record()["config"]
@@ -120,8 +117,7 @@ class Workdir:
 
     def tokenizer(self) -> Vocabulary:
         record = self.record()
-        # The first release had only one kind.
-        kind = record.get("tokenizer_kind", SubwordTokenizer.kind)
+        kind = record["tokenizer_kind"]
         check_choice(f"tokenizer_kind in {self._record}:", kind, VOCABULARIES)
         if not self._tokenizer.exists():
             raise missing_file(self._tokenizer)
@@ -147,8 +143,7 @@ class Workdir:
                 # A run.json that is not ours must not be replaced.
                 self.record()
             return
-        # A setting that is newer than the stored run counts as having had its default.
-        old = to_settings(Config()) | self.settings()
+        old = self.settings()
         new = to_settings(config)
         differences = [
             f"{key} was {old[key]!r} and is now {new[key]!r}"
@@ -172,7 +167,7 @@ class Workdir:
     def warn_of_changed_code(self, config: Config) -> None:
         """Says if the user's scorer or normalizer has the name that the run was begun with, but other code."""
         record = self.record()
-        stored = record.get("user_code", {})
+        stored = record["user_code"]
         names = to_settings(config)
         for key, digest in fingerprints.of_user_code(config).items():
             if names[key] == record["config"].get(key) and fingerprints.differ(stored.get(key, digest), digest):
@@ -181,7 +176,7 @@ class Workdir:
     def write(self, config: Config, corpus: Identified, tokenizer: Vocabulary) -> None:
         """Writes run.json first, since that marks the folder as a run's."""
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.FORMAT_VERSION,
             "config": to_settings(config),
             "corpus": {"description": corpus.description, "sha256": corpus.fingerprint()},
             "tokenizer_sha256": hashlib.sha256(tokenizer.serialized).hexdigest(),
@@ -189,7 +184,7 @@ class Workdir:
             "versions": versions(),
         }
         # The code that a run began with stays on record, so that every later use of other code gets the warning.
-        if user_code := (self.has_begun() and self.record().get("user_code")) or fingerprints.of_user_code(config):
+        if user_code := (self.has_begun() and self.record()["user_code"]) or fingerprints.of_user_code(config):
             record["user_code"] = user_code
         write_atomically(self._record, to_json(record, indent=1))
         write_atomically(self._tokenizer, tokenizer.serialized)

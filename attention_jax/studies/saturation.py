@@ -15,7 +15,8 @@ from jax import Array
 from attention_jax import gradient_flow, jacobian, normalizers, scorers, stats, theory
 from attention_jax._core.composition import attend_single_head
 from attention_jax.errors import InputError
-from attention_jax.runs.workdir import FORMAT_VERSION, versions
+from attention_jax.runs.migrations import FORMAT_VERSION
+from attention_jax.runs.workdir import versions
 from attention_jax.stats.rows import SATURATED_ABOVE
 
 HEAD_DIMS = (8, 64, 512, 4096)

@@ -14,9 +14,9 @@ from attention_jax.config.settings import as_given, to_settings
 from attention_jax.data.corpus import is_generated
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
-from attention_jax.runs import ownership
+from attention_jax.runs import migrations, ownership
 from attention_jax.runs.curves import curves
-from attention_jax.runs.workdir import FORMAT_VERSION, Workdir, versions
+from attention_jax.runs.workdir import Workdir, versions
 from attention_jax.studies.examples import traced_example
 from attention_jax.studies.scaling_findings import scaling_findings
 from attention_jax.sweeps import grid, trials
@@ -27,7 +27,7 @@ ARMS = {"scaled": {"model.attention.scorer": "scaled_dot"}, "unscaled": {"model.
 MAX_SEEDS = 100
 _DEFAULT_PROBE_EVERY = 25
 _PLAN = "study.json"
-_IDENTITY = {"study": "scaling", "format_version": FORMAT_VERSION}
+_IDENTITY = {"study": "scaling", "format_version": migrations.FORMAT_VERSION}
 
 
 def scaling_study(config: Config, workdir: str | os.PathLike, *, seeds: int = 1) -> dict[str, Any]:
@@ -91,8 +91,7 @@ def stored_seeds(folder: Path) -> int:
     try:
         return int(json.loads((folder / _PLAN).read_bytes())["seeds"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        # The first release kept no such file.
-        return max(len(Workdir(folder).study_runs("scaled")), 1)
+        return migrations.study_seeds(folder)
 
 
 def _check_arguments(config: Config, seeds: int) -> None:

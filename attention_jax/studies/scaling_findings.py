@@ -43,7 +43,7 @@ _LANGUAGE_MODELING = _Quality(
 def scaling_findings(results: dict[str, Any]) -> list[str]:
     """Returns sentences on the arms' quality, on any run that diverged, and on what the probes saw."""
     arms = results["arms"]
-    quality = _LANGUAGE_MODELING if results.get("task") == "language_modeling" else _TRANSLATION
+    quality = _LANGUAGE_MODELING if results["task"] == "language_modeling" else _TRANSLATION
     findings = [
         f"The {arm} arm diverged at step {run['diverged_at']} with seed {run['seed']}, and {quality.after_divergence}."
         for arm in arms

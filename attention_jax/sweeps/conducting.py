@@ -10,7 +10,7 @@ from attention_jax._io.storage import local_path
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import Settings, as_given, convert_setting, to_settings
 from attention_jax.errors import InputError
-from attention_jax.runs import fingerprints, ownership
+from attention_jax.runs import fingerprints, migrations, ownership
 from attention_jax.sweeps import files, findings, grid, identity, launching, summary
 from attention_jax.sweeps.grid import SEED, Cell, Vary
 from attention_jax.sweeps.summary import Row
@@ -136,7 +136,7 @@ def _results(rows: list[Row], factors: grid.Factors, baseline: Config) -> dict[s
     arms = summary.summarize_arms(rows, factors, [*numeric, *STATISTICS])
     return {
         "study": "sweep",
-        "format_version": files.FORMAT_VERSION,
+        "format_version": migrations.FORMAT_VERSION,
         "findings": findings.findings(arms),
         "warnings": findings.warnings(arms, rows),
         "vary": {name: list(levels) for name, levels in factors.items()},

@@ -13,19 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from attention_jax._io.storage import to_json, write_atomically
-from attention_jax.config.settings import Settings, storable
+from attention_jax.config.schema import Config
+from attention_jax.config.settings import Settings, as_given, storable
 from attention_jax.errors import InputError
+from attention_jax.runs import migrations
 from attention_jax.sweeps.grid import Factors, as_text, describe_run
 
-FORMAT_VERSION = 1
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_plan(folder: Path, base: Settings, factors: Factors, seeds: int | Sequence[int]) -> None:
     plan = {
-        "format_version": FORMAT_VERSION,
-        "config": _storable(base),
+        "format_version": migrations.FORMAT_VERSION,
+        # With today's defaults written out, a later change to one cannot alter the plan.
+        "config": _storable(as_given(Config()) | base),
         # The levels are pairs, since JSON would turn a label that is a key into text.
         "factors": {name: [[x, _storable(own)] for x, own in levels.items()] for name, levels in factors.items()},
         "seeds": seeds if isinstance(seeds, int) else list(seeds),
@@ -42,13 +44,12 @@ def read_plan(folder: Path) -> dict[str, Any] | None:
         plan = json.loads(path.read_bytes())
         version = plan["format_version"]
         vary = {name: dict(levels) for name, levels in plan["factors"].items()}
-        found = {"config": dict(plan["config"]), "vary": vary, "seeds": plan["seeds"]}
+        found = {"config": migrations.settings(plan["config"]), "vary": vary, "seeds": plan["seeds"]}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged ({error}); delete it and give all the flags, which keeps the runs"
         ) from None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, but this attention_jax reads {FORMAT_VERSION}")
+    migrations.check_version(version, folder)
     return found
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import to_settings
-from attention_jax.runs import fingerprints
+from attention_jax.runs import fingerprints, migrations
 from attention_jax.runs.workdir import MAY_CHANGE_ON_RESUME
 from attention_jax.sweeps.grid import SEED
 
@@ -14,13 +14,12 @@ from attention_jax.sweeps.grid import SEED
 def run_folder(workdir: Path, config: Config, corpus_digest: str) -> Path:
     """Returns workdir/runs/DIGEST/seedN. The digest covers the settings, the corpus's text and the user's code.
 
-    Settings at their defaults are left out, so a key that a later release adds changes no digest.
+    Settings at their original values are left out, so neither a new key nor a new default changes a digest.
     """
-    defaults = to_settings(Config())
     settings = {
         key: value
         for key, value in to_settings(config).items()
-        if value != defaults[key] and key != SEED and key not in MAY_CHANGE_ON_RESUME
+        if value != migrations.ORIGINAL_SETTINGS[key] and key != SEED and key not in MAY_CHANGE_ON_RESUME
     }
     identity = {"settings": settings, "corpus": corpus_digest, "code": fingerprints.of_user_code(config)}
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]

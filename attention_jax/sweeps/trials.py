@@ -20,6 +20,7 @@ from attention_jax._io.storage import to_json, write_atomically
 from attention_jax.config.schema import Config
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
+from attention_jax.runs import migrations
 from attention_jax.runs.curves import curves
 from attention_jax.runs.workdir import Workdir, read_metrics, versions
 from attention_jax.sweeps.grid import with_training
@@ -136,7 +137,9 @@ class Trial:
         for name, measure in self._parts().items():
             if _read(self.folder / name) is None:
                 values = measure(task, run)
-                write_atomically(self.folder / name, to_json({"values": values, "seconds": time.monotonic() - start}))
+                seconds = time.monotonic() - start
+                part = {"format_version": migrations.OUTCOME_VERSION, "values": values, "seconds": seconds}
+                write_atomically(self.folder / name, to_json(part))
                 start = time.monotonic()
 
     def _training_outcome(self, task: Task, run: Run) -> Outcome:
@@ -183,12 +186,13 @@ def _thinned(steps: list[int], values: Any) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """A file that is missing or damaged gives None, and is then made again from the run."""
+    """A file that is missing, damaged or outdated gives None, and is then made again from the run."""
     try:
         stored = json.loads(path.read_bytes())
-        return {"values": dict(stored["values"]), "seconds": float(stored["seconds"])}
+        part = {"values": dict(stored["values"]), "seconds": float(stored["seconds"])}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
+    return None if migrations.is_outdated_outcome(stored, Workdir(path.parent).metrics) else part
 
 
 def _limit_compiled_programs(config: Config) -> None:

@@ -13,6 +13,7 @@ from attention_jax import report, scorers, sweeps, training
 from attention_jax.cli.main import main
 from attention_jax.config import settings
 from attention_jax.errors import InputError
+from attention_jax.runs import migrations
 from attention_jax.sweeps import identity, processes, slurm
 from attention_jax.sweeps.grid import RATE
 from tests.commands import before_step, finish, results_of, start, tree_of
@@ -132,6 +133,7 @@ def test_what_makes_a_run_another_one(config, tmp_path, monkeypatch):
     assert len({usual, *others}) == 6
     assert folder(**{"training.checkpoint_every": 2, "data.path": "moved"}) == usual
     monkeypatch.setattr(identity, "to_settings", lambda x: settings.to_settings(x) | {"model.a_later_key": 3})
+    monkeypatch.setitem(migrations.ORIGINAL_SETTINGS, "model.a_later_key", 3)
     assert folder() == usual
 
 
