@@ -18,11 +18,11 @@ from attention_jax.runs import migrations
 class MetricsLog:
     """The open log of a run.
 
-    Opening cuts it back to `size` bytes, since the steps from `next_step` on are about to be taken again. With a
-    `tensorboard` folder, each line also goes there.
+    Opening cuts it back to `size` bytes. With a `tensorboard` folder, each line also goes there, and the events from
+    `next_step` on are hidden, since those steps are about to be taken again.
     """
 
-    def __init__(self, path: Path, *, size: int, next_step: int, tensorboard: Path | None):
+    def __init__(self, path: Path, *, size: int, next_step: int | None, tensorboard: Path | None):
         self._path = path
         self._board = None
         if tensorboard is not None:
@@ -36,7 +36,7 @@ class MetricsLog:
         self._file.truncate(size)
 
     def write(self, line: dict[str, Any]) -> None:
-        """Appends a line. TensorBoard gets its scalars, and each statistic's mean over a site's heads."""
+        """Appends a line. TensorBoard gets its scalars, and each statistic's mean over the measured heads."""
         data = f"{to_json(line)}\n".encode()
         try:
             while data:
@@ -46,7 +46,8 @@ class MetricsLog:
         if self._board is not None:
             scalars = {name: value for name, value in line.items() if name not in ("step", "attention")}
             for site, statistics in line.get("attention", {}).items():
-                scalars |= {f"{name}/{site}": np.mean(x) for name, x in statistics.items() if np.ndim(x) == 1}
+                measured = {name: x for name, x in statistics.items() if np.ndim(x) == 1 and not np.isnan(x).all()}
+                scalars |= {f"{name}/{site}": np.nanmean(x) for name, x in measured.items()}
             for name, value in scalars.items():
                 self._board.add_scalar(name, float(value), line["step"])
 

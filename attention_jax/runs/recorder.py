@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from attention_jax._io.storage import local_path
 from attention_jax.errors import InputError
 from attention_jax.probes.history import to_floats, to_host
 from attention_jax.runs.metrics_log import MetricsLog, import_summary_writer
-from attention_jax.runs.recording import Recording
+from attention_jax.runs.recording import Recording, Series
 
 
 class Recorder:
@@ -56,7 +57,11 @@ class Recorder:
         self._recording.check_writable()
         self._tensorboard = tensorboard
         self._log: MetricsLog | None = None
-        self._last_step = 0
+        self._series = Series()
+        # The log's size when this recorder came to it, and the names that it has written since.
+        self._inherited_size = 0
+        self._own_names: set[str] = set()
+        self._one_thread = threading.RLock()
         self._lock: filelock.BaseFileLock | None = None
         self._files = contextlib.ExitStack()
         weakref.finalize(self, self._files.close)
@@ -64,7 +69,8 @@ class Recorder:
     def write(self, step: Any, statistics: Mapping[str, Mapping[str, Any]] | None = None, **scalars: Any) -> None:
         """Records one step. It waits for the values, so call it outside `jit`.
 
-        Calls with the same step add to each other. An earlier step than the last counts as a restart.
+        Calls with the same step add to each other. A value may come late and from another thread, as a background
+        evaluation's does. It is a restart only if the loop writes one of its names again for an earlier step.
 
         Args:
             step: A whole number, at least 0.
@@ -74,25 +80,25 @@ class Recorder:
         if jax.process_index() != 0:
             return
         line = _line(step, statistics, scalars)
-        try:
-            if self._log is None or line["step"] < self._last_step:
-                self._log = self._open(line["step"])
-            self._log.write(line)
-        except BaseException:
-            # A full disk or Ctrl-C may leave half a line, which the next write then cuts off as it opens the log.
-            self._log = None
-            raise
-        self._last_step = line["step"]
+        with self._one_thread:
+            try:
+                self._append(line)
+            except BaseException:
+                # A full disk or Ctrl-C may leave half a line, which the next write then cuts off as it opens the log.
+                self._log = None
+                raise
 
     def close(self) -> None:
-        """Waits until all is on the disk, and frees the directory. A later `write` counts as a restart."""
-        self._log = None
-        try:
-            self._files.close()
-        finally:
-            if self._lock is not None:
-                self._lock.release()
-                self._lock = None
+        """Waits until all is on the disk, and frees the directory. A later `write` is like a new recorder's."""
+        with self._one_thread:
+            self._log = None
+            self._own_names.clear()
+            try:
+                self._files.close()
+            finally:
+                if self._lock is not None:
+                    self._lock.release()
+                    self._lock = None
 
     def __enter__(self) -> Self:
         return self
@@ -100,16 +106,38 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self, next_step: int) -> MetricsLog:
+    def _append(self, line: dict[str, Any]) -> None:
+        step = line["step"]
+        names = line.keys() - {"step"}
+        log = self._log or self._open()
+        goes_back = any(self._series.has_reached(name, step + 1) for name in names & self._own_names)
+        takes_over = any(self._series.has_reached(name, step) for name in names - self._own_names)
+        if goes_back or takes_over:
+            # What a restarted program wrote before its first training step, such as a validation, is not replaced.
+            end = log.sync() if goes_back else self._inherited_size
+            self._files.close()
+            self._recording.set_aside(step, before_byte=end)
+            self._own_names.clear()
+            log = self._open(restart_step=step)
+        self._own_names |= names
+        self._series.add(step, names)
+        log.write(line)
+
+    def _open(self, restart_step: int | None = None) -> MetricsLog:
         self._files.close()
         # The lock waits for the first write, so that a notebook's cell can make a recorder in place of an open one.
         self._lock = self._lock or _acquire(self._recording.path)
         # Another program may have used the directory since this recorder was made.
         self._recording.check_writable()
-        log = self._recording.open_log(next_step, tensorboard=self._tensorboard)
-        self._files.callback(log.close)
-        self._files.callback(log.sync)
-        return log
+        size, self._series = self._recording.begin()
+        if not self._own_names:
+            self._inherited_size = size
+        # It has a folder of its own, since a restart hides the later events of every file in that folder.
+        board = self._recording.path / "tensorboard" / "attention" if self._tensorboard else None
+        self._log = MetricsLog(self._recording.metrics, size=size, next_step=restart_step, tensorboard=board)
+        self._files.callback(self._log.close)
+        self._files.callback(self._log.sync)
+        return self._log
 
 
 def _acquire(folder: Path) -> filelock.BaseFileLock:

@@ -1,7 +1,7 @@
 """A recording: the directory that a `Recorder` writes.
 
 recorder.json            marks the directory as a recording, and has the format's version
-metrics.jsonl            a line for each call of `write`, in the order of the steps
+metrics.jsonl            a line for each call of `write`, in the order of the calls
 replaced/N/              a recording of the steps that the Nth restart took again
 tensorboard/attention/   the copy for TensorBoard, if one was asked for
 """
@@ -10,7 +10,7 @@ import itertools
 import json
 import logging
 import re
-import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,33 @@ from attention_jax import __version__
 from attention_jax._io.storage import sync, to_json, write_atomically
 from attention_jax.errors import InputError
 from attention_jax.runs import migrations, ownership
-from attention_jax.runs.metrics_log import MetricsLog, is_last_and_unfinished
+from attention_jax.runs.metrics_log import is_last_and_unfinished
 
 FORMAT = "attention_jax recording"
-# A line starts with its step, so a restart need not parse a log of gigabytes.
-_STEP = re.compile(rb'\{"step": ?(\d+)[,}]')
+# A line ends with its statistics. Cutting them off spares a restart from parsing a log of gigabytes.
+_STATISTICS = re.compile(rb'(, "attention":).*', re.DOTALL)
 _logger = logging.getLogger(__name__)
+
+
+class Series:
+    """How far each name in a log has got, which tells a restart from a value that merely comes late."""
+
+    def __init__(self) -> None:
+        self._newest_step = 0
+        self._last_steps: dict[str, int] = {}
+        # The loop's own names. Those of an evaluation in the background always lag, and may come in any order.
+        self._leading: set[str] = set()
+
+    def add(self, step: int, names: Iterable[str]) -> None:
+        self._newest_step = max(self._newest_step, step)
+        for name in names:
+            self._last_steps[name] = max(self._last_steps.get(name, step), step)
+            if step == self._newest_step:
+                self._leading.add(name)
+
+    def has_reached(self, name: str, step: int) -> bool:
+        """Whether the loop has written this name for this step or a later one."""
+        return name in self._leading and self._last_steps[name] >= step
 
 
 class Recording:
@@ -58,57 +79,58 @@ class Recording:
         if self.exists():
             self.record()
 
-    def open_log(self, next_step: int, *, tensorboard: bool) -> MetricsLog:
-        """Starts the recording, or moves the lines from `next_step` on out of its log. The caller holds the lock."""
+    def begin(self) -> tuple[int, Series]:
+        """Starts the recording if it is new. Returns the size of its whole lines, and how far they got.
+
+        The caller holds the lock.
+        """
         if not self.exists():
             versions = {"attention_jax": __version__, "jax": jax.__version__}
             record = {"format": FORMAT, "format_version": migrations.FORMAT_VERSION, "versions": versions}
             write_atomically(self._record, to_json(record, indent=1))
-        size, later_steps = self._split_at(next_step)
-        if later_steps:
-            copy = self._copy_from(size)
-            _logger.warning(
-                "%s goes on from step %d, so its earlier record of steps %d to %d is now in %s",
-                *(self.path, next_step, later_steps[0], later_steps[-1], copy),
-            )
-        # It has a folder of its own, since a restart hides the later events of every file in that folder.
-        board = self.path / "tensorboard" / "attention" if tensorboard else None
-        return MetricsLog(self.metrics, size=size, next_step=next_step, tensorboard=board)
-
-    def _split_at(self, next_step: int) -> tuple[int, list[int]]:
-        """Returns the size of the whole lines that come before a step, and the steps of the other lines."""
         size = 0
-        later_steps: list[int] = []
+        series = Series()
         with self.metrics.open("a+b") as file:
             file.seek(0)
             for text in file:
                 if is_last_and_unfinished(text):
                     break
-                if (step := _step_of(text)) >= next_step:
-                    later_steps.append(step)
-                if not later_steps:
-                    size += len(text)
-                    if not text.endswith(b"\n"):
-                        size += file.write(b"\n")
-                        break
-        return size, later_steps
+                series.add(*_step_and_names(text))
+                size += len(text)
+                if not text.endswith(b"\n"):
+                    size += file.write(b"\n")
+                    break
+        return size, series
 
-    def _copy_from(self, start: int) -> Path:
-        """Copies the log, from a byte on, into a new recording, and returns its path once it is on the disk."""
+    def set_aside(self, first_step: int, *, before_byte: int) -> None:
+        """Moves the lines from a step on into a new recording, but for those that start at `before_byte` or later."""
         folders = (self.path / "replaced" / str(number) for number in itertools.count(1))
         copy = Recording(next(folder for folder in folders if not folder.exists()))
         write_atomically(copy._record, self._record.read_bytes())
-        with self.metrics.open("rb") as source, copy.metrics.open("xb") as target:
-            source.seek(start)
-            shutil.copyfileobj(source, target)
-        for path in (copy.metrics, copy.path, copy.path.parent, self.path):
+        partial = self.metrics.with_name(f".{self.metrics.name}.partial")
+        moved_steps = []
+        with self.metrics.open("rb") as log, copy.metrics.open("xb") as moved, partial.open("wb") as kept:
+            for text in log:
+                step, _ = _step_and_names(text)
+                if step >= first_step and log.tell() <= before_byte:
+                    moved_steps.append(step)
+                    moved.write(text)
+                else:
+                    kept.write(text)
+        # The log changes only once both parts are on the disk.
+        for path in (partial, copy.metrics, copy.path, copy.path.parent, self.path):
             sync(path)
-        return copy.path
+        partial.replace(self.metrics)
+        _logger.warning(
+            "%s goes on from step %d, so its earlier record of steps %d to %d is now in %s",
+            *(self.path, first_step, min(moved_steps), max(moved_steps), copy.path),
+        )
 
 
-def _step_of(text: bytes) -> int:
-    """Returns -1 for a damaged line. A report names such a line, but it should not stop a training run."""
+def _step_and_names(text: bytes) -> tuple[int, list[str]]:
+    """Gives step -1 for a damaged line. A report names such a line, but it should not stop a training run."""
     try:
-        return int(match[1] if (match := _STEP.match(text)) else json.loads(text)["step"])
-    except (ValueError, KeyError, TypeError):
-        return -1
+        line = json.loads(_STATISTICS.sub(rb"\1 0}", text) if text.startswith(b'{"step"') else text)
+        return int(line.pop("step")), list(line)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return -1, []

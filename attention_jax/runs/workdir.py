@@ -222,11 +222,11 @@ def read_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
         workdir: The run's work directory, or a recorder's, whose lines hold what was passed to `write`.
 
     Returns:
-        A dictionary for each logged step, with "step", "loss", "learning_rate", "gradient_norm", "tokens" and
+        A dictionary for each logged step, in order, with "step", "loss", "learning_rate", "gradient_norm", "tokens" and
         "log_partition", the mean log Z of the output. A validated step also has "validation_loss", and a probed step
-        "attention", the statistics of each site.
+        "attention", the statistics of each site. One that was not measured is None.
     """
-    return [line for _, line in read_log(Workdir(workdir).metrics)]
+    return sorted((line for _, line in read_log(Workdir(workdir).metrics)), key=lambda line: line["step"])
 
 
 def versions() -> dict[str, str]:

@@ -1,3 +1,4 @@
+import concurrent.futures
 import errno
 import json
 import signal
@@ -59,6 +60,49 @@ def test_a_restart_replaces_later_steps_and_keeps_them_aside(tmp_path, caplog):
     record(tmp_path, [0, 1, 2, 1], loss=4)
     assert (tmp_path / "replaced/2/metrics.jsonl").read_bytes() == whole
     assert (losses(tmp_path), losses(tmp_path / "replaced/3")) == ([(0, 4), (1, 4)], [(1, 4), (2, 4)])
+
+
+def validations(workdir):
+    return [
+        (line["step"], line["validation_loss"]) for line in training.read_metrics(workdir) if "validation_loss" in line
+    ]
+
+
+def test_a_value_that_comes_late_is_no_restart(tmp_path, caplog):
+    recorder = runs.Recorder(tmp_path)
+    for step in range(31):
+        recorder.write(step, {"attn": site()}, loss=step)
+    for step in (25, 20):
+        recorder.write(step, validation_loss=-step)
+    recorder.write(31, loss=31)
+    recorder.close()
+    # An evaluation may also be a program of its own, which runs afterwards.
+    with runs.Recorder(tmp_path) as later:
+        later.write(10, validation_loss=-10)
+        later.write(31, bleu=1)
+    assert losses(tmp_path) == [(step, step) for step in range(32)]
+    assert validations(tmp_path) == [(10, -10), (20, -20), (25, -25)]
+    assert not caplog.text
+
+    with runs.Recorder(tmp_path) as restarted:
+        restarted.write(22, validation_loss=7)
+        restarted.write(22, loss=0)
+    assert losses(tmp_path) == [*((step, step) for step in range(22)), (22, 0)]
+    assert validations(tmp_path) == [(10, -10), (20, -20), (22, 7)]
+    assert validations(tmp_path / "replaced/1") == [(25, -25)]
+    assert losses(tmp_path / "replaced/1") == [(step, step) for step in range(22, 32)]
+
+
+def test_threads_that_write_their_own_names_lose_nothing(tmp_path):
+    recorder = runs.Recorder(tmp_path)
+
+    def write(name):
+        for step in range(200):
+            recorder.write(step, **{name: step})
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(write, ["loss", "validation_loss"]))
+    assert losses(tmp_path) == validations(tmp_path) == [(step, step) for step in range(200)]
 
 
 def test_a_restart_reads_a_log_that_was_saved_again(tmp_path):
@@ -215,7 +259,7 @@ def test_a_damaged_line_is_named(tmp_path, text, cause):
 def test_tensorboard_gets_scalars_and_means_over_heads(tmp_path):
     event_pb2 = pytest.importorskip("tensorboardX.proto.event_pb2")
     with runs.Recorder(tmp_path, tensorboard=True) as recorder:
-        recorder.write(4, {"attn": {"entropy": [1, 2]}}, loss=0.25)
+        recorder.write(4, {"attn": {"entropy": [1, 2, np.nan], "starved": [np.nan] * 3}}, loss=0.25)
         recorder.close()
         recorder.write(5, loss=0.125)
     data = b"".join(path.read_bytes() for path in (tmp_path / "tensorboard/attention").iterdir())
