@@ -7,6 +7,10 @@ from attention_jax.errors import InputError, check_choice, check_range
 from attention_jax.models import ModelConfig
 
 
+class TaskDefault(float):
+    """A value that nobody asked for. A copy of the config for another task gets that task's in its place."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     """How to train.
@@ -31,7 +35,8 @@ class TrainingConfig:
         independent_weight_decay: Multiply `weight_decay` by the rate's share of its peak instead, so that the peak
             does not change the decay.
         clip_norm: The largest global gradient norm.
-        label_smoothing: The share of each label spread over the vocabulary.
+        label_smoothing: The share of each label spread over the vocabulary. By default a `Config` makes it 0.1 for
+            translation, and 0 for a language model, whose perplexity it would spoil.
         z_loss: Add this times (log Z)² to each token's loss, where Z is the sum of the output's exponentials.
         dtype: "float32", or "bfloat16" for the forward and backward passes. Parameters stay float32.
         log_every: Steps between lines of metrics.jsonl.
@@ -64,7 +69,7 @@ class TrainingConfig:
     weight_decay: float = 0.0
     independent_weight_decay: bool = False
     clip_norm: float | None = 1.0
-    label_smoothing: float = 0.1
+    label_smoothing: float | None = None
     z_loss: float = 0.0
     dtype: str = "float32"
     log_every: int = 10
@@ -112,3 +117,6 @@ class Config:
             raise InputError(
                 f"model.max_positions {self.model.max_positions} is under data.max_length {self.data.max_length}"
             )
+        if isinstance(self.training.label_smoothing, TaskDefault | None):
+            smoothing = TaskDefault(0 if self.model.is_decoder_only else 0.1)
+            object.__setattr__(self, "training", dataclasses.replace(self.training, label_smoothing=smoothing))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from attention_jax._io.text import missing_file, read_text
-from attention_jax.config.schema import Config
+from attention_jax.config.schema import Config, TaskDefault
 from attention_jax.errors import InputError, unknown
 
 Settings = dict[str, Any]
@@ -80,8 +80,8 @@ def parse_assignments(assignments: Iterable[str]) -> Settings:
 
 
 def to_settings(section: Any, prefix: str = "") -> Settings:
-    """Returns every setting in a form that JSON can hold."""
-    return {key: storable(value) for key, value in as_given(section, prefix).items()}
+    """Returns every setting as it applies, in a form that JSON can hold."""
+    return {key: storable(value) for key, value in _values(section, prefix).items()}
 
 
 def storable(value: Any) -> Any:
@@ -89,14 +89,18 @@ def storable(value: Any) -> Any:
     return CUSTOM + _function_name(value) if callable(value) else value
 
 
-def as_given(section: Any, prefix: str = "") -> Settings:
-    """Returns every setting, with a user's functions as they are."""
+def as_given(section: Any) -> Settings:
+    """Returns every setting, with a user's functions as they are, and None for what was left to the task."""
+    return {key: None if isinstance(value, TaskDefault) else value for key, value in _values(section, "").items()}
+
+
+def _values(section: Any, prefix: str) -> Settings:
     settings: Settings = {}
     for field in dataclasses.fields(section):
         key = prefix + field.name
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value) and not callable(value):
-            settings |= as_given(value, f"{key}.")
+            settings |= _values(value, f"{key}.")
         else:
             settings[key] = value
     return settings

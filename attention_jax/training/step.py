@@ -132,7 +132,8 @@ def _objective(
 ) -> tuple[Array, Losses]:
     """Returns this part's share of the mean loss to minimize, and its sums."""
     model = jax.tree.map(lambda x: x.astype(settings.dtype), model)
-    sums = summed_losses(model, part, smoothing=settings.label_smoothing, z_loss=settings.z_loss, rng=rng)
+    smoothing = float(settings.label_smoothing or 0)
+    sums = summed_losses(model, part, smoothing=smoothing, z_loss=settings.z_loss, rng=rng)
     return sums.objective / tokens, sums
 
 

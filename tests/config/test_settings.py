@@ -1,3 +1,4 @@
+import dataclasses
 import random
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from attention_jax.config import settings
 from attention_jax.data.batches import Batch
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
+from attention_jax.runs import migrations
 from attention_jax.training import Config, load_config
 from attention_jax.training.learner import Devices, Learner
 
@@ -66,3 +68,19 @@ def test_any_value_of_any_key_gives_a_config_or_one_line(tmp_path):
         except InputError:
             outcomes.add(InputError)
     assert outcomes == {Config, InputError}
+
+
+def test_only_translation_smooths_its_labels_unasked():
+    def smoothing(config):
+        return config.training.label_smoothing
+
+    decoder = {"model.encoder_layers": 0}
+    translator = load_config("transformer_tiny")
+    assert smoothing(translator) == 0.1
+    assert smoothing(load_config("transformer_tiny", decoder)) == 0
+    assert smoothing(load_config("transformer_tiny", decoder | {"training.label_smoothing": 0.1})) == 0.1
+    # A sweep, and a program, make a decoder from a config that exists already.
+    assert smoothing(settings.from_settings(settings.as_given(translator) | decoder)) == 0
+    model = dataclasses.replace(translator.model, encoder_layers=0)
+    assert smoothing(dataclasses.replace(translator, model=model)) == 0
+    assert smoothing(settings.from_settings(migrations.settings(decoder))) == 0.1
