@@ -1,9 +1,13 @@
-"""Digests of a user's code, which tell apart two functions that have the same name.
+"""Digests of a Python function's code, which tell apart two functions that have the same name.
 
 A digest covers the bytecode, and the constants, variables and helpers that it refers to. Comments, line numbers and
 file names do not count. Whatever an installed package defines counts by its name alone.
+
+Code can also read what no such digest sees: a file, the environment, an object of some library. `is_self_contained`
+tells whether it might. Sweeps are stored under these digests, so what goes into one must not change.
 """
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -20,40 +24,55 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attention_jax.config.schema import Config
-from attention_jax.nn.spec import users_parts
-
 _OUR_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OUR_FOLDER)
 _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, slice, os.PathLike, np.dtype)
-
-
-def of_user_code(config: Config) -> dict[str, str]:
-    """Returns a digest for each config key that holds a user's scorer or normalizer."""
-    return {f"model.attention.{kind}": of_code(part) for kind, part in users_parts(config.model.attention).items()}
+_SEEN_WHOLE = (
+    *_PLAIN,
+    types.EllipsisType,
+    np.ndarray,
+    np.generic,
+    jax.Array,
+    functools.partial,
+    types.MethodType,
+    property,
+)
+_CONTAINERS = (tuple, list, dict, set, frozenset)
+# These libraries hold no setting of the user's, and read nothing but through the names that follow.
+_PURE_LIBRARIES = frozenset(
+    {"attention_jax", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "einops"}
+    | {"builtins", "math", "functools", "itertools", "operator", "statistics", "time", "typing"}
+)
+_READING = frozenset(
+    {"open", "input", "globals", "eval", "exec", "__import__", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+    | {"loadmat", "read_lines", "read_metrics", "load_config"}
+)
 
 
 def of_code(function: Any) -> str:
     """Returns a digest of a function, a class or a callable object. It starts with the version of the bytecode."""
-    digest = hashlib.sha256("\n".join(_describe(function, {})).encode(errors="backslashreplace"))
+    digest = hashlib.sha256("\n".join(_describe(function, {}, [])).encode(errors="backslashreplace"))
     return f"{sys.implementation.cache_tag}:{digest.hexdigest()[:16]}"
 
 
-def differ(first: str, second: str) -> bool:
-    """Whether two digests are of different code. Those made by different versions of Python cannot tell."""
-    return first != second and first.partition(":")[0] == second.partition(":")[0]
+def is_self_contained(function: Any) -> bool:
+    """Whether `of_code` sees all that the function can read. In doubt it does not."""
+    reached: list[Any] = []
+    list(_describe(function, {}, reached))
+    return all(map(_is_seen_whole, reached))
 
 
-def _describe(x: Any, seen: dict[int, Any]) -> Iterator[str]:
-    """`seen` stops at cycles. It keeps each object alive, so that no other can take its id."""
+def _describe(x: Any, seen: dict[int, Any], reached: list[Any]) -> Iterator[str]:
+    """`seen` stops at cycles, and keeps each object alive so that no other takes its id. `reached` collects all."""
+    reached.append(x)
     if isinstance(x, _PLAIN):
         yield repr(x)
     elif isinstance(x, set | frozenset):
-        yield from sorted("".join(_describe(item, dict(seen))) for item in x)
+        yield from sorted("".join(_describe(item, dict(seen), reached)) for item in x)
     elif isinstance(x, tuple):
         yield f"{len(x)} items"
         for item in x:
-            yield from _describe(item, seen)
+            yield from _describe(item, seen, reached)
     elif isinstance(x, np.ndarray | np.generic | jax.Array):
         is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(jnp.asarray(x)) if is_key else x)
@@ -62,7 +81,7 @@ def _describe(x: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield f"object {list(seen).index(id(x))}"
     else:
         seen[id(x)] = x
-        yield from _describe(_parts(x), seen)
+        yield from _describe(_parts(x), seen, reached)
 
 
 def _parts(x: Any) -> tuple[Any, ...]:
@@ -91,7 +110,7 @@ def _parts(x: Any) -> tuple[Any, ...]:
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
-    cells = tuple(cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType())
+    cells = _cells(function)
     if _is_installed(function.__globals__.get("__name__")):
         # A function that a library made, as `scorers.pairwise` does, holds the user's one in its closure.
         return function.__code__.co_qualname, tuple(x for x in cells if callable(x) or isinstance(x, _PLAIN))
@@ -101,6 +120,38 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     modules = [x for x in variables if isinstance(x, types.ModuleType) and not _is_installed(x.__name__)]
     attributes = [vars(module)[name] for module in modules for name in names if name in vars(module)]
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, variables, attributes
+
+
+def _cells(function: types.FunctionType) -> tuple[Any, ...]:
+    return tuple(cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType())
+
+
+def _is_seen_whole(x: Any) -> bool:
+    """Whether an object does nothing beyond what `_describe` says of it and of its parts."""
+    if isinstance(x, _SEEN_WHOLE):
+        return not isinstance(x, os.PathLike)
+    if isinstance(x, _CONTAINERS):
+        return type(x) in _CONTAINERS
+    if isinstance(x, types.CodeType):
+        imports = any(instruction.opname == "IMPORT_NAME" for instruction in dis.get_instructions(x))
+        return not imports and _READING.isdisjoint(x.co_names)
+    if isinstance(x, types.ModuleType):
+        return _is_pure(x.__name__)
+    if isinstance(x, types.FunctionType):
+        if not _is_installed(module := x.__globals__.get("__name__")):
+            return vars(x).keys() <= {"__wrapped__"}
+        holds_array = any(isinstance(cell, np.ndarray | jax.Array) for cell in _cells(x))
+        return _is_pure(module) and x.__name__ not in _READING and not holds_array
+    if inspect.isclass(x):
+        return _is_pure(x.__module__) if _is_installed(x.__module__) else not vars(x).get("__slots__")
+    if isinstance(x, types.BuiltinFunctionType):
+        return _is_pure(x.__module__) and x.__name__ not in _READING
+    # Of a library's objects, only those that stand for a function are described.
+    return not _is_installed(type(x).__module__) or hasattr(x, "__name__")
+
+
+def _is_pure(module_name: str | None) -> bool:
+    return _is_installed(module_name) and str(module_name).partition(".")[0] in _PURE_LIBRARIES
 
 
 def _members(owner: type) -> tuple[Any, ...]:

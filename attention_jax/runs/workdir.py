@@ -30,7 +30,7 @@ from attention_jax.config.settings import CUSTOM, Settings, to_settings
 from attention_jax.data.corpus import Identified
 from attention_jax.errors import InputError, check_choice
 from attention_jax.nn import registry
-from attention_jax.runs import fingerprints, migrations
+from attention_jax.runs import migrations, user_code
 from attention_jax.runs.checkpoints import Checkpoints
 from attention_jax.runs.metrics_log import read_log
 from attention_jax.runs.recording import Recording
@@ -156,7 +156,11 @@ class Workdir:
             differences.append(f"it has taken {done} steps, more than training.steps = {config.training.steps}")
         if differences:
             raise InputError(f"cannot resume {self.path}: {'; '.join(differences)}. Choose another work directory")
-        self.warn_of_changed_code(config)
+        if changed := self._changed_parts(config):
+            raise InputError(
+                f"cannot resume {self.path}: {changed[0]}, computes something else than when the run began. Undo the "
+                f'change to its code or what it reads; or to go on regardless, delete "user_code" from {self._record}'
+            )
         if old["training.steps"] != new["training.steps"]:
             _logger.warning(
                 "training.steps changes from %d to %d, so the learning-rate schedule changes from here on",
@@ -165,13 +169,20 @@ class Workdir:
             )
 
     def warn_of_changed_code(self, config: Config) -> None:
-        """Says if the user's scorer or normalizer has the name that the run was begun with, but other code."""
+        """Says if the weights are about to run with another scorer or normalizer than they were trained with."""
+        for part in self._changed_parts(config):
+            _logger.warning("The code of %s, is not that which %s was begun with", part, self.path)
+
+    def _changed_parts(self, config: Config) -> list[str]:
+        """Returns the user's parts that have the name that the run was begun with, but compute something else."""
         record = self.record()
-        stored = record["user_code"]
         names = to_settings(config)
-        for key, digest in fingerprints.of_user_code(config).items():
-            if names[key] == record["config"].get(key) and fingerprints.differ(stored.get(key, digest), digest):
-                _logger.warning("The code of %s, %s, is not that which %s was begun with", key, names[key], self.path)
+        return [
+            f"{key}, {names[key]}"
+            for key, now in user_code.identify(config).items()
+            if names[key] == record["config"][key] and key in record["user_code"]
+            if now.differs_from(record["user_code"][key], record["user_programs"].get(key, ""))
+        ]
 
     def write(self, config: Config, corpus: Identified, tokenizer: Vocabulary) -> None:
         """Writes run.json first, since that marks the folder as a run's."""
@@ -183,9 +194,9 @@ class Workdir:
             "tokenizer_kind": tokenizer.kind,
             "versions": versions(),
         }
-        # The code that a run began with stays on record, so that every later use of other code gets the warning.
-        if user_code := (self.has_begun() and self.record()["user_code"]) or fingerprints.of_user_code(config):
-            record["user_code"] = user_code
+        parts = user_code.identify(config)
+        record["user_code"] = {key: part.code for key, part in parts.items()}
+        record["user_programs"] = user_code.programs(parts)
         write_atomically(self._record, to_json(record, indent=1))
         write_atomically(self._tokenizer, tokenizer.serialized)
         if not self.has_begun():
@@ -211,7 +222,8 @@ def _is_whole_record(record: dict[str, Any]) -> bool:
     match record:
         case {"config": dict(config), "corpus": {"description": str(), "sha256": str()}, "tokenizer_sha256": str()}:
             has_plain_values = not any(isinstance(value, list | dict) for value in config.values())
-            return "training.steps" in config and has_plain_values and isinstance(record.get("user_code", {}), dict)
+            has_digests = all(isinstance(record.get(name, {}), dict) for name in ("user_code", "user_programs"))
+            return "training.steps" in config and has_plain_values and has_digests
     return False
 
 

@@ -10,7 +10,7 @@ from attention_jax._io.storage import local_path
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import Settings, as_given, convert_setting, to_settings
 from attention_jax.errors import InputError
-from attention_jax.runs import fingerprints, migrations, ownership
+from attention_jax.runs import fingerprints, migrations, ownership, user_code
 from attention_jax.sweeps import files, findings, grid, identity, launching, summary
 from attention_jax.sweeps.grid import SEED, Cell, Vary
 from attention_jax.sweeps.summary import Row
@@ -43,7 +43,8 @@ def sweep(
         vary: Config keys, each with its values. For levels that set several keys, give any name with
             {label: settings}. The first value of each makes the baseline.
         seeds: How many seeds, from `training.seed` up; or a list of them.
-        measure: Takes a `Run`, and returns more columns for its row. They are stored until its code changes.
+        measure: Takes a `Run`, and returns more columns for its row. They are stored until its code changes, or
+            measured each time if it might read more than its own code, such as a file.
         scores: Also give BLEU and chrF, or a language model's perplexity and bits per byte.
         workers: How many other processes run at once. With 0, the runs take turns in this one.
         slurm: Send each run to Slurm instead, with these options of submitit, such as {"partition": "gpu"}.
@@ -81,6 +82,9 @@ def sweep_settings(
     trials = _trials(runs, folder, measure, scores)
     with ownership.claim(folder, "sweep"):
         files.write_plan(folder, base, factors, seeds)
+        if not fingerprints.is_self_contained(measure):
+            for trial in filter(None, trials):
+                trial.measured_file.unlink(missing_ok=True)
         outcomes = launching.outcomes_of(list(filter(None, trials)), folder, workers=workers, slurm=slurm)
         rows = []
         for (cell, seed), trial in zip(runs, trials, strict=True):
@@ -109,6 +113,7 @@ def _trials(
     """Reads each corpus now, so that a wrong file stops the sweep before anything is trained."""
     measure_digest = hashlib.sha256(fingerprints.of_code(measure).encode()).hexdigest()[:12]
     corpus_digests: dict[Any, str] = {}
+    parts_by_layer: dict[Any, user_code.Parts] = {}
     trials: list[Trial | None] = []
     for cell, seed in runs:
         if cell.config is None:
@@ -120,9 +125,13 @@ def _trials(
         corpus = (config.data, config.model.is_decoder_only)
         if corpus not in corpus_digests:
             corpus_digests[corpus] = load_task(config).corpus.fingerprint()
-        place = identity.run_folder(folder, config, corpus_digests[corpus])
+        layer = (config.model, config.data.max_length)
+        if layer not in parts_by_layer:
+            parts_by_layer[layer] = user_code.identify(config)
+        parts = parts_by_layer[layer]
+        place = identity.run_folder(folder, config, corpus_digests[corpus], parts)
         label = grid.describe_run(cell.labels, seed)
-        trials.append(Trial(config, place, label, scores, measure, measure_digest))
+        trials.append(Trial(config, place, label, scores, measure, measure_digest, user_code.programs(parts)))
     return trials
 
 

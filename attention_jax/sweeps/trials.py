@@ -20,7 +20,7 @@ from attention_jax._io.storage import to_json, write_atomically
 from attention_jax.config.schema import Config
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
-from attention_jax.runs import migrations
+from attention_jax.runs import migrations, user_code
 from attention_jax.runs.curves import curves
 from attention_jax.runs.workdir import Workdir, read_metrics, versions
 from attention_jax.sweeps.grid import with_training
@@ -88,7 +88,12 @@ def failure(cause: str) -> Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A run and what is wanted of it. `measure_digest` names the file that holds the results of `measure`."""
+    """A run and what is wanted of it.
+
+    Attributes:
+        measure_digest: Names the file that holds the results of `measure`.
+        programs: Those of the user's scorer and normalizer, in the process that chose the folder.
+    """
 
     config: Config
     folder: Path
@@ -96,6 +101,11 @@ class Trial:
     scores: bool
     measure: Measure | None
     measure_digest: str
+    programs: dict[str, str]
+
+    @property
+    def measured_file(self) -> Path:
+        return self.folder / f"measured-{self.measure_digest}.json"
 
     def stored(self) -> Outcome | None:
         """Returns the outcome if all of it is known already."""
@@ -126,10 +136,15 @@ class Trial:
         if self.scores:
             parts["scores.json"] = _named_scores
         if self.measure is not None:
-            parts[f"measured-{self.measure_digest}.json"] = functools.partial(_measured, self.measure)
+            parts[self.measured_file.name] = functools.partial(_measured, self.measure)
         return parts
 
     def _measure_missing(self) -> None:
+        if user_code.programs(user_code.identify(self.config)) != self.programs:
+            raise InputError(
+                "your scorer or normalizer computes something else here than where the sweep began: a file that it "
+                "reads has changed, it draws unseeded numbers, or a worker does not see what you set in its module"
+            )
         _limit_compiled_programs(self.config)
         start = time.monotonic()
         task = load_task(self.config)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attention_jax.runs.fingerprints import differ, of_code
+from attention_jax.runs.fingerprints import of_code
 from tests.commands import finish, start
 
 HEAD = "import functools, jax, jax.numpy as jnp\nfrom flax import nnx\nfrom attention_jax import scorers\n"
@@ -36,7 +36,7 @@ def digest(program):
 @pytest.mark.parametrize(("program", "one", "other"), CHANGES)
 def test_a_change_shows_but_a_comment_does_not(program, one, other):
     first = digest(program.replace("@@", one))
-    assert differ(first, digest(program.replace("@@", other)))
+    assert first != digest(program.replace("@@", other))
     assert first == digest("# A comment.\n\n" + program.replace("@@", one))
 
 
@@ -52,7 +52,3 @@ def test_another_process_gives_the_same_digests():
     first, second = (finish(start(program=("-c", "\n".join(script)))).split() for _ in range(2))
     assert first == second
     assert len(set(first)) == len(programs)
-
-
-def test_another_python_cannot_tell():
-    assert not differ("cpython-311:aa", "cpython-312:bb")
