@@ -13,9 +13,10 @@ from attention_jax.probes.symptoms import RULES, Layer
 Statistics = Mapping[str, Mapping[str, Any]]
 # The rules read these, which must then have a number for each query head.
 _USED = (
-    *("rows", "finite_rows", "nonfinite", "logit_std", "max_logit", "saturated", "first_key_excess"),
+    *("rows", "finite_rows", "nonfinite", "logit_std", "saturated", "first_key_excess"),
     *("gradient_rows", "nonfinite_gradient", "starved", "median_transmission"),
 )
+_MOST_LISTED = 3
 
 
 def diagnose(statistics: Statistics | Mapping[int, Statistics] | Sequence[Statistics]) -> Diagnosis:
@@ -76,6 +77,11 @@ def _rank(finding: Finding) -> tuple[bool, int, float]:
     return not finding.is_alarm, list(KINDS).index(finding.kind), -badness
 
 
+def _listed(sites: Sequence[str]) -> str:
+    others = len(sites) - _MOST_LISTED
+    return ", ".join(sites[:_MOST_LISTED]) + (f" and {counted(others, 'more layer')}" if others > 0 else "")
+
+
 def _scope(history: History, layers: Sequence[Layer], unmeasured: Sequence[str]) -> str:
     """Says what was checked and what could not be, so that no alarm is not taken for more than it is."""
     first = history.steps[0]
@@ -94,6 +100,12 @@ def _scope(history: History, layers: Sequence[Layer], unmeasured: Sequence[str])
         needs.append("starved rows (they need the transmission that value_and_grad measures)")
     if not any("first_key_excess" in layer.statistics for layer in layers):
         needs.append("sinks (they need first_key_excess)")
-    if unmeasured:
-        needs.append(f"{', '.join(unmeasured)} (all statistics are NaN)")
+    not_measured = {
+        "all statistics are NaN": unmeasured,
+        "a head has no row with two visible keys": [x.site for x in layers if (x.series("rows") == 0).all(0).any()],
+        "no backward pass was seen there, as behind a stop_gradient or a custom derivative": [
+            x.site for x in layers if "gradient_rows" in x.statistics and np.isnan(x.series("gradient_rows")).all()
+        ],
+    }
+    needs += [f"{_listed(sites)} (not measured: {why})" for why, sites in not_measured.items() if sites]
     return f"{scope}." + (f" Not fully checked: {'; '.join(needs)}." if needs else "")

@@ -44,7 +44,8 @@ KINDS = {
     ),
     "growing": Kind(
         "growing logits",
-        "Logits grow as a head learns, but growth to the hundreds saturates it, and can make training diverge.",
+        "The spread is the standard deviation of the logits within a row. It grows as a head learns, but growth to "
+        "dozens saturates the head, and can make training diverge.",
         _AGAINST_GROWTH,
     ),
     "saturated": Kind(
@@ -68,7 +69,7 @@ KINDS = {
         "Such a head cannot learn where to look. That is normal for the first steps after a projection starts at "
         "zero, and in a head that is frozen or pruned on purpose.",
         (
-            "Look for a zero in its W_V, W_O or gate, a stop_gradient, or a mask that leaves each query one key.",
+            "Look for a zero in its W_V, W_O or gate, or for values that are all alike.",
             "Do not start both W_Q and W_K at zero: each one's gradient is then zero too.",
         ),
     ),

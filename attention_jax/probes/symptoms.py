@@ -1,6 +1,6 @@
 """The rules of a diagnosis. Each reads a history and yields its findings, one to a layer.
 
-docs/diagnosis.md gives the reason for each threshold. A statistic that a step lacks is NaN, and passes no comparison.
+docs/diagnosis.md gives the reason for each threshold. What was not measured is NaN, and passes no comparison.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,11 +18,11 @@ _ALIKE = 0.15
 # Shares of a head's rows.
 _MOSTLY_SATURATED = 0.75
 _MOSTLY_STARVED = 0.6
-# A head's largest logit has grown if it is this many times its first, and over the lowest of the three levels.
+# A head's spread has grown if it is this many times its first, and over the lowest of the three levels.
 _GROWTH = 3
-_LARGE_LOGIT = 50
-_HARMFUL_IN_A_LAYER = 100
-_HARMFUL_IN_A_HEAD = 1000
+_LARGE_SPREAD = 12.5
+_HARMFUL_IN_A_LAYER = 25
+_HARMFUL_IN_A_HEAD = 250
 _UNIFORM_SPREAD = 0.1
 _NO_SPREAD = 1e-8
 # A head is dead for good if it is so in the later half of a history, and in at least this many steps.
@@ -50,7 +50,8 @@ class Layer(NamedTuple):
         return max(np.flatnonzero(~np.isnan(self.series(name)).all(axis=1)).tolist(), default=-1)
 
     def is_most(self, flags: np.ndarray) -> bool:
-        return 2 * int(flags.sum()) > self.num_heads
+        """Whether the flags hold for over half of the heads that were ever measured."""
+        return 2 * int(flags.sum()) > np.isfinite(self.series("logit_std")).any(axis=0).sum()
 
     def finding(
         self, kind: str, statistic: str, index: int, heads: Sequence[int], words: str, *, is_alarm: bool
@@ -127,15 +128,16 @@ def unscaled(layers: Sequence[Layer]) -> Iterator[Finding]:
 
 
 def growing(layers: Sequence[Layer]) -> Iterator[Finding]:
+    """Goes by the spread, and not by the largest logit, since a softmax ignores what all logits of a row share."""
     for layer in layers:
-        index = layer.latest("max_logit")
-        first, last = layer.series("max_logit")[[0, index]]
-        has_grown = (last > _LARGE_LOGIT) & (last > _GROWTH * np.abs(first))
+        index = layer.latest("logit_std")
+        first, last = layer.series("logit_std")[[0, index]]
+        has_grown = (last > _LARGE_SPREAD) & (last > _GROWTH * first)
         if heads := _ranked(last, has_grown):
             is_alarm = layer.is_most(has_grown & (last > _HARMFUL_IN_A_LAYER)) or last[heads[0]] > _HARMFUL_IN_A_HEAD
             start = "the start" if layer.steps[0] is None else f"step {layer.steps[0]}"
-            words = f"the largest logit grew from {_rounded(first[heads[0]])} at {start} to {_rounded(last[heads[0]])}"
-            yield layer.finding("growing", "max_logit", index, heads, words, is_alarm=bool(is_alarm))
+            words = f"the logits' spread grew from {_rounded(first[heads[0]])} at {start} to {_rounded(last[heads[0]])}"
+            yield layer.finding("growing", "logit_std", index, heads, words, is_alarm=bool(is_alarm))
 
 
 def saturated_or_starved(layers: Sequence[Layer]) -> Iterator[Finding]:
@@ -143,7 +145,7 @@ def saturated_or_starved(layers: Sequence[Layer]) -> Iterator[Finding]:
     for layer in layers:
         index = layer.latest("saturated")
         saturated = layer.series("saturated")[index]
-        # A step without transmission holds an older `starved`, which also counts long healthy rows.
+        # A row is starved by its transmission, so a share that comes without one is not judged.
         gradient_index = layer.latest("median_transmission")
         has_transmission = ~np.isnan(layer.series("median_transmission")[gradient_index])
         starved = np.where(has_transmission, layer.series("starved")[gradient_index], np.nan)
@@ -166,9 +168,8 @@ def dead(layers: Sequence[Layer]) -> Iterator[Finding]:
     """A projection that starts at zero stops a whole layer for a step or two, so that alone is no alarm."""
     for layer in layers:
         has_rows = layer.series("finite_rows") > 0
-        is_unreached = (layer.series("gradient_rows") == 0) & (layer.series("nonfinite_gradient") == 0)
+        is_unreached = (layer.series("gradient_rows") == 0) & ~(layer.series("nonfinite_gradient") > 0)
         for name, flags, words in (
-            ("rows", layer.series("rows") == 0, "no row with two visible keys was measured"),
             ("gradient_rows", has_rows & is_unreached, "no gradient reaches the weights"),
             ("logit_std", has_rows & (layer.series("logit_std") < _NO_SPREAD), "each row's logits are all equal"),
         ):
@@ -178,7 +179,7 @@ def dead(layers: Sequence[Layer]) -> Iterator[Finding]:
             measured = flags[~np.isnan(layer.series(name)).all(axis=1)]
             recent = measured[-max(_FEWEST_DEAD_STEPS, len(measured) // 2) :]
             lasts = recent.all(axis=0) & (len(recent) >= _FEWEST_DEAD_STEPS)
-            is_alarm = name != "rows" and (lasts.any() or (len(measured) == 1 and not flags[index].all()))
+            is_alarm = lasts.any() or (len(measured) == 1 and not flags[index].all())
             heads = np.flatnonzero(lasts if lasts.any() else flags[index]).tolist()
             if lasts.any():
                 words = f"in the last {counted(len(recent), 'recorded step')}, {words}"

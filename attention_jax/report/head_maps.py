@@ -49,7 +49,7 @@ class _Scale(NamedTuple):
 
     def cell(self, value: float, name: str = "") -> Cell:
         if not math.isfinite(value):
-            return Cell("–", _MISSING, "#000", f"{name}: no finite value")
+            return Cell("–", _MISSING, "#000", f"{name}: not measured")
         warp = math.log if self.kind == "log" else float
         span = warp(self.high) - warp(self.low)
         place = (warp(min(max(value, self.low), self.high)) - warp(self.low)) / span if span else 0.0

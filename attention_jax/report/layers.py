@@ -15,7 +15,7 @@ from attention_jax.report.labels import short_labels
 
 CAPTION = (
     "Each row is a layer. A cell is one head at the last recorded step, or the mean of a layer's heads at one step. "
-    "The colors mean the same in every run, and gray is a value that is missing or not finite."
+    "The colors mean the same in every run, and gray is what was not measured."
 )
 _SHOWN = ("logit_std", "saturated", "starved", "first_key_excess")
 _SPREADS = (0.1, 1, 10, 100)

@@ -170,10 +170,6 @@ def _stacks(results: Results, statistic: str) -> dict[str, np.ndarray]:
         if statistic in statistics:
             values = np.array(statistics[statistic], float)
             values = values[:, 2] if statistic.endswith("_quantiles") else values
-            if statistic not in probe_terms.PATTERNS and not statistic.startswith("nonfinite"):
-                # A head that has no row gets 0 for each statistic, which is no measurement.
-                rows = statistics["gradient_rows" if statistic in probe_terms.BACKWARD else "finite_rows"]
-                values = np.where(np.array(rows) > 0, values, np.nan)
             layers[_KINDS[site_kind(site)]].append(values)
     return {kind: np.stack(rows) for kind, rows in layers.items()}
 
@@ -182,7 +178,7 @@ def _maps(results: Results, terms: Mapping[str, probe_terms.Term]) -> list[HeadM
     maps = []
     for statistic, term in terms.items():
         stacks = _stacks(results, statistic)
-        is_idle = statistic.startswith("nonfinite") and not any(values.any() for values in stacks.values())
+        is_idle = statistic.startswith("nonfinite") and not any((values > 0).any() for values in stacks.values())
         if stacks and not is_idle:
             maps.append(head_map(term.title, term.definition, term.scale, stacks))
     return maps

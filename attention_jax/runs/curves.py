@@ -22,7 +22,7 @@ _OVER_HEADS: dict[str, Any] = {
     **dict.fromkeys(("logit_std", "entropy", "saturated", "starved", "concentration", "first_key_excess"), np.nanmean),
     "max_logit": np.nanmax,
     "median_transmission": np.nanmedian,
-    "query_gradient": np.linalg.norm,
+    "query_gradient": lambda x, axis: np.sqrt(np.nanmean(x**2, axis) * np.isfinite(x).sum(axis)),
 }
 
 

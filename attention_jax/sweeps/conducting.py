@@ -83,8 +83,8 @@ def sweep_settings(
     with ownership.claim(folder, "sweep"):
         files.write_plan(folder, base, factors, seeds)
         if not fingerprints.is_self_contained(measure):
-            for trial in filter(None, trials):
-                trial.measured_file.unlink(missing_ok=True)
+            for known in filter(None, trials):
+                known.measured_file.unlink(missing_ok=True)
         outcomes = launching.outcomes_of(list(filter(None, trials)), folder, workers=workers, slurm=slurm)
         rows = []
         for (cell, seed), trial in zip(runs, trials, strict=True):

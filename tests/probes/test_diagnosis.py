@@ -98,10 +98,41 @@ def test_too_high_a_rate_grows_and_saturates():
     diagnosis = probes.diagnose(history)
     assert last_loss > 1
     assert [finding.kind for finding in diagnosis.alarms] == ["growing"] * 2 + ["saturated"] * 2
-    assert diagnosis[0].value == max(x["max_logit"].max() for x in history[29].values())
+    assert diagnosis[0].value == max(x["logit_std"].max() for x in history[29].values())
     assert {finding.remedies[0] for finding in diagnosis.alarms} == {"Lower the learning rate."}
     assert str(diagnosis).count("QK-norm") == 1
     assert [finding.kind for finding in probes.diagnose(history[29]).alarms][-2:] == ["saturated"] * 2
+
+
+@pytest.mark.parametrize("offset", [0, 1e4, -1e4])
+def test_growth_is_that_of_the_spread_whatever_the_rows_offsets(offset):
+    def kinds(first, last):
+        history = [site(spread) | {"max_logit": site(spread)["max_logit"] + x} for spread, x in (first, last)]
+        return [finding.kind for finding in probes.diagnose([{"a": x} for x in history]).alarms]
+
+    assert kinds((1, offset), (1, 5 * offset)) == []
+    assert "growing" in kinds((1, offset), (60, offset))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_layers_behind_a_stop_gradient_are_not_measured_and_not_dead(is_scanned):
+    def frozen(model, ids):
+        x = model.tokens[ids]
+        if is_scanned:
+            structure = nnx.graphdef(model.layers[0])
+            stack = jax.tree.map(lambda *x: jnp.stack(x), *map(nnx.state, model.layers))
+            x, _ = jax.lax.scan(jax.checkpoint(lambda x, state: (x + nnx.merge(structure, state)(x), None)), x, stack)
+        else:
+            x = model.layers[1](model.layers[0](x))
+        return jnp.sum(jax.lax.stop_gradient(x) * model.positions[...])
+
+    with jax.numpy_rank_promotion("allow"):
+        sites = jax.jit(probes.value_and_grad(frozen))(Model(0), np.arange(32).reshape(2, 16) % TOKENS)[2]
+    assert len(sites) == 2
+    for statistics in sites.values():
+        assert statistics["rows"].tolist() == [32] * HEADS
+        assert np.isnan([statistics[name] for name in ("gradient_rows", "starved", "logit_gradient")]).all()
+    assert probes.diagnose([sites] * 6).alarms == []
 
 
 def test_one_sharp_head_is_described_and_not_condemned():
