@@ -107,12 +107,6 @@ def varying_like(tree: Any, like: Any) -> Any:
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(wanted - varying_axes(x))), to="varying"), tree)
 
 
-def sum_to_match(x: Array, like: Array) -> Array:
-    """Under `shard_map`, sums `x` over the devices along which `like` is the same."""
-    axes = varying_axes(x) - varying_axes(like)
-    return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
-
-
 def zero_like_all(tree: Any) -> Array:
     """Returns a float32 zero that `vmap` and `shard_map` treat as mapped wherever an array of `tree` is.
 

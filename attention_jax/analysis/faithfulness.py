@@ -17,8 +17,8 @@ from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request
-from attention_jax.probes.rewired import Rewired
 from attention_jax.probes.sites import find_sites, with_edits
+from attention_jax.probes.unrolled import unrolled_maps
 
 _LEARNING_RATE = 0.1
 # The weight of a change in the predictions, against the divergence that the search maximizes.
@@ -91,7 +91,7 @@ def adversarial_weights(
     source, inputs = trace.model_inputs()
 
     def run(model: SequenceModel) -> tuple[Array, dict[str, Array]]:
-        return Rewired(lambda model: log_probabilities(model, source, inputs), model).attention_maps()
+        return unrolled_maps(lambda model: log_probabilities(model, source, inputs), model)
 
     reference, maps = jax.jit(run)(model)
     original = maps[site]

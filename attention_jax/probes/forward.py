@@ -7,11 +7,10 @@ from typing import Any
 from jax import Array
 from jaxtyping import Float
 
-from attention_jax.probes import routes
 from attention_jax.probes.reader.marks import Want
 from attention_jax.probes.reader.program import Program
 from attention_jax.probes.reader.survey import Found, Survey
-from attention_jax.probes.routes import HeadAxes, IsReal
+from attention_jax.probes.reader.tapped import HeadAxes, IsReal, Tapped
 from attention_jax.stats import tally
 
 
@@ -60,14 +59,16 @@ def observe(
     `rows` counts the real queries that see at least two keys, and `nonfinite` is the share of them with NaN or +inf
     in a visible logit. The other `finite_rows` give `logit_std`, `max_logit`, `entropy`, `effective_keys`,
     `max_weight`, `saturated`, `first_key_excess` and `jacobian_norm`. A layer that runs several times is pooled, and a
-    stack of layers is a site for each. Whatever looks like attention but cannot be measured gives a warning.
+    stack of layers is a site for each. A statistic that no row gave is NaN. Whatever looks like attention but cannot be
+    measured gives a warning.
 
     Args:
         fn: Any function fn(params, *args) that JAX can trace, where `params` is any pytree or NNX model.
         head_axes: {site: the axes of its logits that are heads}, for a site whose heads the probe cannot tell. Naming
             a softmax that was passed over makes it a site. A name may be a pattern, such as "blocks.*".
         is_real: False for each query that is padding, in the shape of the tokens. It may be an array, {pattern: array}
-            for sites with different queries, or a function with the arguments of `fn` that returns either.
+            for sites with different queries, or a function with the arguments of `fn` that returns either. By
+            default, padding is what the mask of a self-attention hides from every query. True counts all queries.
 
     Returns:
         A function with the arguments of `fn` that returns its result and {site: {statistic: [N]}}, in layer order.
@@ -86,7 +87,7 @@ def observe(
 
     @functools.wraps(fn)
     def observed(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, tally.Summary]]:
-        return routes.run(lambda route: route.observe(), Want.ROWS, fn, (params, args, kwargs), head_axes, is_real)
+        return Tapped(Want.ROWS, fn, (params, args, kwargs), head_axes, is_real).observe()
 
     return observed
 
@@ -119,8 +120,6 @@ def attention_maps(
 
     @functools.wraps(fn)
     def mapped(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Array]]:
-        return routes.run(
-            lambda route: route.attention_maps(), Want.WEIGHTS, fn, (params, args, kwargs), head_axes, None
-        )
+        return Tapped(Want.WEIGHTS, fn, (params, args, kwargs), head_axes).attention_maps()
 
     return mapped

@@ -16,9 +16,8 @@ from attention_jax._core import meshes
 from attention_jax._core.numerics import safe_norm
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.probes import routes
 from attention_jax.probes.reader.marks import Want
-from attention_jax.probes.routes import HeadAxes, IsReal
+from attention_jax.probes.reader.tapped import HeadAxes, IsReal, Tapped
 from attention_jax.stats import tally
 
 
@@ -37,7 +36,8 @@ def value_and_grad(
     - `transmission_quantiles` [N,5], `starved` and `concentration`.
 
     It also has `query_gradient`, `key_gradient` and `value_gradient`, the norms of the gradients of W_Q, W_K and W_V,
-    where those are among the parameters.
+    where those are among the parameters. All of these are NaN where the backward pass is not seen, as behind a
+    `stop_gradient`. The state of an NNX model advances as under `nnx.value_and_grad`.
 
     Args:
         fn: A loss fn(params, *args), where `params` is any pytree or NNX model.
@@ -66,10 +66,7 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def probed(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, tally.Summary]]:
-        arguments = (params, args, kwargs)
-        return routes.run(
-            lambda route: route.value_and_grad(has_aux), Want.GRADIENTS, fn, arguments, head_axes, is_real
-        )
+        return Tapped(Want.GRADIENTS, fn, (params, args, kwargs), head_axes, is_real).value_and_grad(has_aux)
 
     return probed
 

@@ -5,7 +5,7 @@ a custom rule returns the measurement as that dummy's gradient. There are three 
 
 - the gradient of `listener` is the norm of each row's gradient, at the weights and at the logits;
 - the gradient of `rows_dummy` is each row's forward statistics, saved from the forward pass;
-- the gradient of `tally_dummy` is the tally of those two, from which the others are made.
+- the gradient of `tally_dummy` is the backward sums of those two, from which the others are made.
 """
 
 import functools
@@ -22,7 +22,7 @@ from attention_jax.stats.rows import RowGradients, Rows, centered_norm
 
 
 def make_row_dummies(tally_dummy: Array, zeros: Array) -> tuple[Rows, RowGradients]:
-    """Returns `rows_dummy` and `listener`. The gradient of `tally_dummy` [N, width] is the tally of their gradients.
+    """Returns `rows_dummy` and `listener`. The gradient of `tally_dummy` [N, width] is the sums of their gradients.
 
     `zeros` [*B,N,T] must be mapped and sharded as the rows are, or their measurements would be summed on the way back.
     """
@@ -36,7 +36,7 @@ def _make_row_dummies(tally_dummy: Array, zeros: Array) -> tuple[Rows, RowGradie
 
 _make_row_dummies.defvjp(
     lambda tally_dummy, zeros: (_make_row_dummies(tally_dummy, zeros), None),
-    lambda _, measured: (tally.of(*measured), None),
+    lambda _, measured: (tally.backward_sums(*measured), None),
 )
 
 

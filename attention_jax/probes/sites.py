@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax._core import meshes
 from attention_jax.nn import Attention
 from attention_jax.nn.flax_adapter import FlaxAttentionFn
 from attention_jax.nn.request import Edited, Request, attend_as_requested
@@ -18,9 +17,6 @@ from attention_jax.probes.names import with_layer_index, with_sites_in_order
 Model = TypeVar("Model", bound=nnx.Module)
 # (the layer's path, query, key, value, request) -> output
 SiteFn = Callable[[str, Array, Array, Array, Request], Array]
-CLOSED_OVER = (
-    "the function reached no attention layer; it must use the model that is passed to it, not one that it closed over"
-)
 
 
 class Layer(NamedTuple):
@@ -38,13 +34,6 @@ class Layer(NamedTuple):
         if isinstance(self.module, Attention):
             kernel = kernel.reshape(*kernel.shape[:-1], -1, self.module.head_dim)
         return kernel.reshape(len(self.sites), *kernel.shape[-3:])
-
-    def empty_tally(self, width: int) -> Array:
-        """Returns zeros [heads, width], with heads sharded as those of W_Q are."""
-        heads = jnp.zeros(self.module.num_heads, jnp.float32)
-        if (kernel := self.kernel("query")) is not None:
-            heads = meshes.zeros_like(jnp.sum(kernel, axis=(0, 1, 3)), jnp.float32)
-        return jnp.zeros((1, width), jnp.float32) + heads[:, None]
 
 
 def find_sites(model: nnx.Module) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""Ways to reduce one number per row to a statistic per head, through sums alone.
+"""Ways to reduce one number per row to a statistic per head, in parts that can be merged.
 
-The probes return their measurements as gradients, which `scan`, `vmap` and a device mesh can only add up. Quantiles
-and maxima are not sums, so they are read from counts in fixed bins.
+A backward pass returns its measurements as gradients, which `scan`, `vmap` and a device mesh can only add up. So all
+parts but those of `LARGEST` are sums, and quantiles are read from counts in fixed bins.
 """
 
 from collections.abc import Callable
@@ -17,19 +17,23 @@ from attention_jax._core.numerics import divide_or_zero
 from attention_jax.stats.spread import TOP_SHARE
 
 QUANTILE_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
-# Norms from 1e-30 to 1e6 are counted in bins 15% wide. The first and last bins take all that lies beyond.
+# Norms are counted in bins 15% wide, up to the largest float32. The first bin takes all that lies under 1e-30.
 _LOWEST_DECADE = -30
-_HIGHEST_DECADE = 6
+_HIGHEST_DECADE = 39
 _BINS_PER_DECADE = 16
 _BINS = (_HIGHEST_DECADE - _LOWEST_DECADE) * _BINS_PER_DECADE
 _BINS_PER_GROUP = 24
-# A largest logit z is counted in bins that are equally wide in arcsinh(z), with z = 0 in the middle.
-_LOGIT_BINS = 512
-_LOGIT_BINS_PER_UNIT = 16
+# The histogram's last bin takes all that lies beyond this decade.
+_HISTOGRAM_DECADE = 6
+# Very small and very large norms are multiplied or divided by this before they are squared, to stay within float32.
+_MAGNIFIER = 2.0**80
+_SMALL = 2.0**-40
+# The largest of no rows. It is finite, since `jax.debug_infs` would report -inf.
+LOWEST = float(np.finfo(np.float32).min)
 
 
 class Reducer(NamedTuple):
-    """A statistic in two halves, between which sums from different calls may be added.
+    """A statistic in two halves, between which the parts from different calls may be merged.
 
     Attributes:
         width: How many sums it keeps for each head.
@@ -50,7 +54,7 @@ def sum_by_head(x: Array) -> Array:
 
 def histogram_edges() -> np.ndarray:
     """Returns the edges of `HISTOGRAM`'s bins, of which there are two to a decade."""
-    return np.logspace(_LOWEST_DECADE, _HIGHEST_DECADE, 2 * (_HIGHEST_DECADE - _LOWEST_DECADE) + 1)
+    return np.logspace(_LOWEST_DECADE, _HISTOGRAM_DECADE, 2 * (_HISTOGRAM_DECADE - _LOWEST_DECADE) + 1)
 
 
 def _gather_mean(values: Array, weights: Array) -> Array:
@@ -62,16 +66,23 @@ def _finish_mean(sums: Array) -> Array:
 
 
 def _gather_largest(values: Array, weights: Array) -> Array:
-    """Adds each head's largest value to one bin. The highest bin's mean is exact for a layer that is called once."""
-    peak = jnp.max(jnp.where(weights > 0, values, -jnp.inf), (*range(values.ndim - 2), -1), initial=-jnp.inf)[:, None]
-    index = jnp.clip(jnp.floor(jnp.arcsinh(peak) * _LOGIT_BINS_PER_UNIT) + _LOGIT_BINS // 2, 0, _LOGIT_BINS - 1)
-    in_bin = (index == jnp.arange(_LOGIT_BINS)[None]) & (peak != -jnp.inf)
-    return jnp.concatenate([in_bin.astype(peak.dtype), jnp.where(in_bin, peak, 0)], axis=-1)
+    return jnp.max(jnp.where(weights > 0, values, LOWEST), (*range(values.ndim - 2), -1), initial=LOWEST)[:, None]
 
 
-def _finish_largest(sums: Array) -> Array:
-    counts, totals = jnp.split(sums, 2, axis=-1)
-    return jnp.max(jnp.where(counts > 0, divide_or_zero(totals, counts), -jnp.inf), axis=-1)
+def _gather_squares(norms: Array, weights: Array) -> Array:
+    """Sums the squares of small, ordinary and large norms apart."""
+    norms = jnp.where(weights > 0, norms, 0)
+    is_small = norms < _SMALL
+    is_large = norms > 1 / _SMALL
+    small = jnp.where(is_small, norms, 0) * _MAGNIFIER
+    large = jnp.where(is_large, norms, 0) / _MAGNIFIER
+    ordinary = jnp.where(is_small | is_large, 0, norms)
+    return jnp.stack([*(sum_by_head(x**2 * weights) for x in (small, ordinary, large)), sum_by_head(weights)], axis=-1)
+
+
+def _finish_root_mean_square(sums: Array) -> Array:
+    small, ordinary, large = jnp.sqrt(divide_or_zero(sums[:, :3], sums[:, 3:])).T
+    return jnp.hypot(jnp.hypot(small / _MAGNIFIER, ordinary), large * _MAGNIFIER)
 
 
 def _bins_and_offsets(norms: Array, weights: Array) -> tuple[Array, Array]:
@@ -99,7 +110,9 @@ def _gather_counts(norms: Array, weights: Array) -> Array:
 
 
 def _finish_histogram(counts: Array) -> Array:
-    return counts.reshape(len(counts), -1, _BINS_PER_DECADE // 2).sum(axis=-1)
+    halves = counts.reshape(len(counts), -1, _BINS_PER_DECADE // 2).sum(axis=-1)
+    below, beyond = jnp.split(halves, [len(histogram_edges()) - 2], axis=-1)
+    return jnp.concatenate([below, beyond.sum(axis=-1, keepdims=True)], axis=-1)
 
 
 def _gather_quantiles(norms: Array, weights: Array) -> Array:
@@ -141,8 +154,9 @@ def _finish_concentration(sums: Array) -> Array:
 
 MEAN = Reducer(2, _gather_mean, _finish_mean)
 ROOT_OF_MEAN = Reducer(2, _gather_mean, lambda sums: jnp.sqrt(_finish_mean(sums)))
-LARGEST = Reducer(2 * _LOGIT_BINS, _gather_largest, _finish_largest)
-# These three are for values that are not negative.
+LARGEST = Reducer(1, _gather_largest, lambda largest: largest[:, 0])
+# These four are for values that are not negative.
+ROOT_MEAN_SQUARE = Reducer(4, _gather_squares, _finish_root_mean_square)
 HISTOGRAM = Reducer(_BINS, _gather_counts, _finish_histogram)
 QUANTILES = Reducer(2 * _BINS, _gather_quantiles, _finish_quantiles)
 CONCENTRATION = Reducer(2 * _BINS, _gather_concentration, _finish_concentration)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from attention_jax.decoding import Translator
 from attention_jax.models import SequenceModel
@@ -54,7 +53,7 @@ def _in_which_layer(failure: Examination) -> str:
     attention = failure.attention
     sites = in_layer_order(attention)
     for index, site in enumerate(sites):
-        if (shares := attention[site]["nonfinite"]).any():
+        if (shares := np.nan_to_num(attention[site]["nonfinite"])).any():
             after = f", after finite logits in {sites[index - 1]}" if index else ""
             return f"it first shows in the logits of {site}, {_in_which_heads(shares)}{after}"
     if not np.isfinite(failure.loss):
@@ -62,12 +61,12 @@ def _in_which_layer(failure: Examination) -> str:
     if np.isfinite(failure.gradient_norm):
         return "the probes repeated it with another rounding, and all was finite"
     for site in reversed(sites):
-        if (shares := attention[site]["nonfinite_gradient"]).any():
+        if (shares := np.nan_to_num(attention[site]["nonfinite_gradient"])).any():
             return f"it began in the backward pass, and first shows at {site}, {_in_which_heads(shares)}"
     return "it began in the backward pass" + (", and shows at no attention layer" if sites else "")
 
 
-def _in_which_heads(shares: Array) -> str:
+def _in_which_heads(shares: np.ndarray) -> str:
     heads = np.flatnonzero(shares)
     named = "all heads" if len(heads) == len(shares) else f"head {', '.join(map(str, heads))}"
     return f"in {100 * shares[heads].mean():.3g}% of the rows of {named}"

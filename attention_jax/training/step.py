@@ -13,7 +13,9 @@ from attention_jax.config.schema import Config, TrainingConfig
 from attention_jax.data.batches import Batch
 from attention_jax.models import SequenceModel
 from attention_jax.probes.norms import with_projection_norms
-from attention_jax.probes.rewired import Rewired
+from attention_jax.probes.reader.marks import Want
+from attention_jax.probes.reader.tapped import Tapped, summarize
+from attention_jax.stats.tally import Tally
 from attention_jax.training import optimizer as optimizers
 from attention_jax.training.loss import Losses, summed_loss, summed_losses
 
@@ -54,7 +56,7 @@ def initial_state(model: SequenceModel, config: Config) -> TrainState:
 def train_step(
     state: TrainState, batch: Batch, step: Array, seed: Array, peak_rate: Array, *, config: Config, probed: bool
 ) -> tuple[TrainState, StepResult]:
-    """Makes one update. `step` counts from 1. With accumulation, the probes see only the batch's first part."""
+    """Makes one update. `step` counts from 1."""
     settings = config.training
     clip_threshold = config.model.attention.qk_clip
     tokens = jnp.sum(batch.target.is_real)
@@ -62,16 +64,19 @@ def train_step(
     parts = _split_batch(batch, step, seed, settings.accumulate)
     first_part = jax.tree.map(lambda x: x[0], parts)
     with_probes = bool(probed or clip_threshold) and config.model.has_attention
-    losses, gradients, attention = _differentiate(objective, state.model, first_part, with_probes=with_probes)
+    losses, gradients, tallies = _differentiate(objective, state.model, first_part, with_probes=with_probes)
 
     def add_part(totals: tuple, part: tuple[Batch, Array]) -> tuple[tuple, None]:
-        part_losses, part_gradients, _ = _differentiate(objective, state.model, part, with_probes=False)
-        return jax.tree.map(jnp.add, totals, (part_losses, part_gradients)), None
+        *sums, so_far = totals
+        *part_sums, part_tallies = _differentiate(objective, state.model, part, with_probes=with_probes)
+        merged = {site: x.merge(so_far[site]) for site, x in part_tallies.items()}
+        return (*jax.tree.map(jnp.add, sums, part_sums), merged), None
 
     if settings.accumulate > 1:
         other_parts = jax.tree.map(lambda x: x[1:], parts)
-        (losses, gradients), _ = jax.lax.scan(add_part, (losses, gradients), other_parts)
+        (losses, gradients, tallies), _ = jax.lax.scan(add_part, (losses, gradients, tallies), other_parts)
     _, sums = losses
+    attention = summarize(tallies)
 
     optimizer = optimizers.optimizer(settings, peak_rate)
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.model)
@@ -79,9 +84,11 @@ def train_step(
         updates = optimizers.scale_queries(updates, settings.query_rate_factor)
     model = optax.apply_updates(state.model, updates)
     if clip_threshold:
-        max_logits = {site: statistics["max_logit"] for site, statistics in attention.items()}
+        # A head with no rows has no largest logit, and is left as it is.
+        max_logits = {site: jnp.fmax(x["max_logit"], 0) for site, x in attention.items()}
         model = optimizers.qk_clip(model, max_logits, clip_threshold)
     if probed:
+        attention = with_projection_norms(attention, gradients, "gradient")
         attention = with_projection_norms(attention, updates, "update")
         attention = with_projection_norms(attention, state.model, "norm")
     gradient_norm = optax.tree.norm(gradients)
@@ -102,14 +109,15 @@ def examine_step(
     """Repeats one part of a step under the probes, with its dropout and its precision, and changes nothing."""
     objective = functools.partial(_objective, config.training, jnp.sum(batch.target.is_real))
     chosen = jax.tree.map(lambda x: x[part], _split_batch(batch, step, seed, config.training.accumulate))
-    (loss, _), gradients, attention = _differentiate(objective, model, chosen, with_probes=config.model.has_attention)
+    (loss, _), gradients, tallies = _differentiate(objective, model, chosen, with_probes=config.model.has_attention)
+    attention = with_projection_norms(summarize(tallies), gradients, "gradient")
     return Examination(loss, optax.tree.norm(gradients), attention)
 
 
 def examine_validation(model: SequenceModel, batch: Batch) -> Examination:
     """Repeats the forward pass of a validation batch under the probes."""
     if model.config.has_attention:
-        (_, loss), attention = Rewired(summed_loss, model, (batch,)).observe()
+        (_, loss), attention = Tapped(Want.ROWS, summed_loss, (model, (batch,), {})).observe()
     else:
         _, loss = summed_loss(model, batch)
         attention = {}
@@ -118,11 +126,10 @@ def examine_validation(model: SequenceModel, batch: Batch) -> Examination:
 
 def _differentiate(
     objective: Callable, model: SequenceModel, part: tuple[Batch, Array], *, with_probes: bool
-) -> tuple[Any, Any, dict[str, Any]]:
-    """Returns what the objective returns, its gradients, and the probes' statistics, which are empty without them."""
+) -> tuple[Any, Any, dict[str, Tally]]:
+    """Returns what the objective returns, its gradients, and each site's tally, which are left out without them."""
     if with_probes:
-        # Our models have no attention but their layers', so the time to trace them and look for more is saved.
-        return Rewired(objective, model, part).value_and_grad(has_aux=True)
+        return Tapped(Want.GRADIENTS, objective, (model, part, {})).value_grad_and_tallies(has_aux=True)
     losses, gradients = jax.value_and_grad(objective, has_aux=True)(model, *part)
     return losses, gradients, {}
 

@@ -132,7 +132,7 @@ class Trainer:
 
     def _batch_loss(self, source: Tensor, target: Tensor) -> Tensor:
         logits = self.model(source, functional.pad(target[:, :-1], (1, 0))).flatten(0, 1)
-        smoothing = self._settings.label_smoothing
+        smoothing = float(self._settings.label_smoothing or 0)
         return functional.cross_entropy(logits, target.flatten(), ignore_index=PAD, label_smoothing=smoothing)
 
 

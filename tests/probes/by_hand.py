@@ -84,6 +84,4 @@ def assert_matches(sites, wanted, *, rtol=2e-3, without=()):
             continue
         for statistic in layer.keys() - {"maps", *without}:
             if "gradient" not in statistic or "gradient_rows" in site:
-                # Where calls are pooled, the largest logit is read from bins.
-                tolerance = max(rtol, 0.07) if statistic == "max_logit" else rtol
-                assert_allclose(site[statistic], layer[statistic], rtol=tolerance, err_msg=f"{name} {statistic}")
+                assert_allclose(site[statistic], layer[statistic], rtol=rtol, err_msg=f"{name} {statistic}")

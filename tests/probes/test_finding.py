@@ -130,7 +130,11 @@ def test_attention_inside_a_custom_derivative_keeps_that_derivative_and_says_wha
     jax.tree.map(functools.partial(assert_allclose, atol=1e-4), gradients, jax.jit(jax.grad(loss))(LAYER))
     (site,) = sites.values()
     assert_allclose(site["entropy"], by_hand.expected([LAYER])[0]["entropy"], rtol=1e-3)
-    assert not site["gradient_rows"].any()
+    assert np.isnan([site["gradient_rows"], site["starved"], site["logit_gradient"]]).all()
+    assert_allclose(site["query_gradient"], np.linalg.norm(gradients["q"], axis=(0, 2)), rtol=1e-4)
+    diagnosis = probes.diagnose(dict.fromkeys(range(5), sites))
+    assert not [finding for finding in diagnosis if finding.kind == "dead"]
+    assert "not measured: no backward pass was seen" in diagnosis.verdict
 
 
 def test_heads_that_were_never_projected_must_be_named():

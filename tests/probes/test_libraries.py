@@ -251,12 +251,18 @@ def test_a_stock_layer_with_a_function_of_its_own_is_read():
     by_hand.assert_matches(jax.jit(probes.value_and_grad(fn))(model, X)[2], by_hand.expected(layers))
 
 
-def test_code_that_needs_real_values_still_runs_on_known_layers_and_says_what_it_could_not_check():
-    _, model, layers, _ = nnx_model("stock")
-    with pytest.warns(UserWarning, match="outside layers.0 was not looked for"):
-        value, sites = probes.observe(lambda model: float(model(X)))(model)
-    assert isinstance(value, float)
-    by_hand.assert_matches(sites, by_hand.expected(layers))
+@pytest.mark.parametrize("transform", [lambda x: x, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("kind", ["stock", "ours"])
+def test_batch_statistics_advance_as_under_nnx(kind, transform):
+    def running_mean():
+        model = Nnx([kind])
+        model.norm = nnx.BatchNorm(WIDTH, momentum=0.5, rngs=nnx.Rngs(0))
+        step = transform(lambda model: probes.value_and_grad(lambda model: model(model.norm(X + 1)))(model)[0])
+        for _ in range(2):
+            step(model)
+        return model.norm.mean[...]
+
+    close(running_mean(), 0.75 * (X + 1).mean(axis=(0, 1)))
 
 
 def test_a_teacher_beside_the_model_leaves_the_models_sites_as_they_were():
@@ -271,6 +277,5 @@ def test_a_teacher_beside_the_model_leaves_the_models_sites_as_they_were():
 def test_a_function_that_can_run_only_once_gives_that_runs_result():
     _, model, layers, _ = nnx_model("stock")
     batches = iter([X])
-    with pytest.warns(UserWarning, match="StopIteration"):
-        _, sites = probes.observe(lambda model: model(next(batches)))(model)
+    _, sites = probes.observe(lambda model: model(next(batches)))(model)
     by_hand.assert_matches(sites, by_hand.expected(layers))

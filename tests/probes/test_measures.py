@@ -144,7 +144,7 @@ def test_rows_that_are_not_finite_are_counted_and_left_out(spec, probe):
     assert_allclose(run(one_key, is_causal=True)["nonfinite"], [10 / 39, 0], rtol=1e-6)
     found = run(one_key)
     assert_allclose(found["nonfinite"], [1, 0])
-    for name in (found.keys() & (tally.FORWARD | tally.BACKWARD)) - {"logit_gradient_histogram"}:
+    for name in found.keys() & (tally.FORWARD | tally.BACKWARD):
         assert np.isnan(found[name][0]).all(), name
         assert_allclose(found[name][1], clean[name][1], rtol=1e-4, err_msg=name)
 
@@ -168,6 +168,30 @@ def test_equal_values_give_the_weights_no_gradient_to_measure(implementation):
     inputs[2] = inputs[2, :, :1]
     found = measure(inputs, implementation=implementation)
     assert_allclose([found["rows"], found["gradient_rows"]], [[40, 40], [0, 0]])
+
+
+@pytest.mark.parametrize("implementation", PATHS)
+def test_a_head_with_no_rows_has_no_statistics(implementation):
+    mask = np.stack([np.eye(40, dtype=bool), np.ones((40, 40), bool)])[None]
+    found = measure(SMALL, {"mask": mask}, implementation=implementation)
+    for name, (empty, full) in found.items():
+        assert (empty == 0) if name.endswith("rows") else np.isnan(empty).all(), name
+        assert np.isfinite(full).all(), name
+    diagnosis = probes.diagnose(dict.fromkeys(range(4), {"a": found}))
+    assert diagnosis == []
+    assert "a (not measured: a head has no row" in diagnosis.verdict
+
+
+@pytest.mark.parametrize("loss_scale", [1e-25, 1e9, 1e25])
+@pytest.mark.parametrize("implementation", PATHS)
+def test_gradients_of_any_size_are_measured(implementation, loss_scale):
+    inputs = SMALL * np.float32([1, 1, 1, loss_scale])[:, None, None, None, None]
+    early, late, _ = exact_norms(inputs)
+    found = measure(inputs, implementation=implementation)
+    for name, norms in (("weight_gradient", early), ("logit_gradient", late)):
+        assert_allclose(found[name], np.sqrt(np.mean(norms**2, axis=1)), rtol=1e-3)
+        assert_allclose(found[f"{name}_quantiles"][:, 2], np.median(norms, axis=1), rtol=0.1)
+    assert_allclose(found["logit_gradient_histogram"].sum(axis=1), 40)
 
 
 def test_a_text_past_the_learned_positions_is_plainly_not_finite():

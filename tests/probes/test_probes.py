@@ -116,7 +116,7 @@ def in_vmap(layer):
 def test_calls_under_scan_remat_and_vmap_are_pooled(split_loss, probe):
     whole, pooled = (jax.jit(probe(fn))(build())[-1]["attention"] for fn in (loss, split_loss))
     for statistic in whole.keys() - {"logit_gradient_histogram", "logit_gradient_quantiles"}:
-        assert_allclose(pooled[statistic], whole[statistic], rtol=0.04 if statistic == "max_logit" else 1e-3)
+        assert_allclose(pooled[statistic], whole[statistic], rtol=1e-3)
 
 
 @pytest.mark.parametrize("probe", [probes.observe, probes.value_and_grad])

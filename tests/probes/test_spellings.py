@@ -365,7 +365,7 @@ def test_frozen_weights_beside_the_data_and_behind_a_stop_gradient():
     layer = by_hand.weights(0)
     site = jax.jit(probes.value_and_grad(loss))(1.0, {"attention": layer}, X)[2]["attention"]
     close(site["entropy"], by_hand.expected([layer])[0]["entropy"])
-    assert site["gradient_rows"].tolist() == [0] * HEADS
+    assert all(np.isnan(x).all() for name, x in site.items() if "gradient" in name or name == "starved")
 
 
 def test_our_blockwise_function_is_probed_in_linear_memory_and_is_itself_again_afterwards():

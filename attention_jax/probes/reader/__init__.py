@@ -9,6 +9,6 @@ layouts     tells heads from examples and queries
 calls       collects those results for each call
 naming      groups the calls into sites, and names them
 survey      runs the steps above, and words what was passed over
-replay      evaluates the jaxpr again, while `taps` measure, with the help of `masking`
+replay      evaluates the jaxpr again, while `taps` measure, with the help of `masking` and `padding`
 tapped      gathers the measurements by site, and the weights' gradients from `projections`
 """

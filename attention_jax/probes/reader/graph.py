@@ -36,7 +36,7 @@ class Graph:
 
     def __init__(self, jaxpr: Any, inputs: Sequence[Input]):
         self.nodes: list[Node] = []
-        self._constants: dict[int, Value] = {}
+        self._constants: dict[int | str, Value] = {}
         self.inputs = [
             origins.of_input(source, is_data=not source.is_parameter and _may_be_data(variable.aval))
             for source, variable in zip(inputs, jaxpr.jaxpr.invars, strict=True)
@@ -146,9 +146,11 @@ class Graph:
             is_number = not shape and isinstance(constant, bool | int | float | np.number | np.ndarray)
             return Value(shape, origins.unknown_axes(shape), literal=float(np.real(constant)) if is_number else None)
         # Weights that two calls close over must be seen to be the same.
-        if id(constant) not in self._constants:
-            self._constants[id(constant)] = origins.of_input(Input((), shape), is_data=True)
-        return self._constants[id(constant)]
+        # JAX may wrap a NumPy array anew at each use, so that one is known by its memory.
+        identity = str(constant.__array_interface__) if isinstance(constant, np.ndarray) else id(constant)
+        if identity not in self._constants:
+            self._constants[identity] = origins.of_input(Input((), shape), is_data=True)
+        return self._constants[identity]
 
 
 def shape_of(variable: Any) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ Its blockwise softmax could not be read from a jaxpr, and most of its normalizer
 computes its own rows, and labels these arrays in order, with `checkpoint_name`, which changes nothing:
 
     query, key, value   for the site's name, its heads and its projections
+    visibility          which positions its mask hides; only if that may show padding
     dummies             zeros, which the probe replaces with its `listening` dummies; only when gradients are measured
     measured            the rows, or the weights
 """
@@ -26,7 +27,7 @@ from attention_jax._core.interception import interceptor
 from attention_jax.fused import dispatch
 from attention_jax.fused.problem import Problem
 from attention_jax.nn.request import Request, attend_as_requested, attend_densely
-from attention_jax.probes import measuring
+from attention_jax.probes import measuring, visibility
 from attention_jax.probes.reader import places
 from attention_jax.probes.reader.nodes import Node, Value
 from attention_jax.stats.rows import RowGradients, Rows
@@ -57,6 +58,7 @@ class Marked(NamedTuple):
     query: Value
     key: Value
     value: Value
+    visibility: Node | None
     dummies: Node | None
     measured: Value
 
@@ -82,21 +84,20 @@ class Marker:
         with interceptor(None), jax.named_scope(SCOPE):
             if self.want is Want.WEIGHTS:
                 return self._attend_with_weights(layer, query, key, value, request).output
-            return measuring.attend(
-                query, key, value, request, functools.partial(self._meter, layer, (query, key, value))
-            )
+            meter = functools.partial(self._meter, layer, (query, key, value), request)
+            return measuring.attend(query, key, value, request, meter)
 
     def _solve(self, problem: Problem, implementation: str | None) -> Array:
         if self.want is Want.WEIGHTS or not measuring.is_blockwise(problem, implementation):
             return self._attend_with_weights("", *_as_request(problem)).output
-        meter = functools.partial(self._meter, "", (problem.query, problem.key, problem.value))
+        meter = functools.partial(self._meter, "", (problem.query, problem.key, problem.value), problem)
         return measuring.solve_blockwise(problem, implementation, None, meter)
 
     def _attend_with_weights(
         self, layer: str, query: Array, key: Array, value: Array, request: Request
     ) -> composition.Attended:
         if self.want is not Want.WEIGHTS:
-            meter = functools.partial(self._meter, layer, (query, key, value))
+            meter = functools.partial(self._meter, layer, (query, key, value), request)
             return measuring.attend_with_weights(query, key, value, request, meter)
         attended = attend_densely(query, key, value, request)
         zero = meshes.zero_like_all(attended.weights)
@@ -104,9 +105,15 @@ class Marker:
         _label("measured", _mapped_axes_first(attended.weights, zero))
         return attended
 
-    def _meter(self, layer: str, inputs: tuple[Array, ...], run: measuring.Run, zeros: Array) -> Array:
+    def _meter(
+        self, layer: str, inputs: tuple[Array, ...], call: Request | Problem, run: measuring.Run, zeros: Array
+    ) -> Array:
         zero = meshes.zero_like_all(zeros)
         _label_inputs(layer, inputs, zero)
+        query, key, _ = inputs
+        knows_padding = isinstance(call, Request) and call.is_real is not None
+        if not knows_padding and (shown := visibility.of_call(query, key, call)) is not None:
+            _label("visibility", _mapped_axes_first(shown + zeros[..., None], zero))
         if self.want is Want.GRADIENTS:
             dummies = _label("dummies", _mapped_axes_first(jnp.stack([zeros] * _NUM_DUMMIES, axis=-1), zero))
             columns = jnp.unstack(dummies, axis=-1)
@@ -132,7 +139,8 @@ def find(nodes: list[Node]) -> Iterator[Marked | Node]:
         if labelled.keys() >= set(_INPUTS):
             _, _, rank, layer = labelled["query"].params["name"].split(" ", 3)
             query, key, value = (labelled[name].outputs[0] for name in _INPUTS)
-            yield Marked(layer or None, int(rank), query, key, value, labelled.get("dummies"), node.outputs[0])
+            optional = (labelled.get("visibility"), labelled.get("dummies"))
+            yield Marked(layer or None, int(rank), query, key, value, *optional, node.outputs[0])
         else:
             yield node
         labelled = {}

@@ -16,10 +16,9 @@ from attention_jax.probes.reader import softmaxes
 from attention_jax.probes.reader.nodes import MOVING, Node, Value
 from attention_jax.probes.reader.roles import Scoring
 from attention_jax.probes.reader.softmaxes import Softmax
+from attention_jax.probes.visibility import HIDING_BIAS
 
-# A bias at most this hides its key. It is above -1e4, which bfloat16 rounds to -9984.
-_HIDING_BIAS = -9e3
-# So does a value at most this, if it replaces the score or is the only value besides 0 in its bias.
+# A value at most this hides its key too, if it replaces the score or is the only value besides 0 in its bias.
 _HIDING_FILL = -100.0
 _REARRANGING = MOVING | {"slice", "rev", "concatenate"}
 # The operands that each watched node was given.
@@ -72,7 +71,7 @@ class Masking(NamedTuple):
         if (mask := self.softmax.mask) is not None:
             visible &= seen[mask.node][mask.operand] != 0
         if any(map(self._is_opaque, self.scores)):
-            visible &= ~(logits <= _HIDING_BIAS)
+            visible &= ~(logits <= HIDING_BIAS)
         return visible
 
     def shift(self, seen: Seen) -> Array | None:
@@ -127,7 +126,7 @@ class Masking(NamedTuple):
 def _hides(bias: Array) -> Array:
     lowest = jnp.min(bias, initial=0)
     is_two_valued = jnp.all((bias == 0) | (bias == lowest))
-    return bias <= jnp.where(is_two_valued, _HIDING_FILL, _HIDING_BIAS)
+    return bias <= jnp.where(is_two_valued, _HIDING_FILL, HIDING_BIAS)
 
 
 def _padded(node: Node, hidden: Array | None, operands: Sequence[Array]) -> Array | None:

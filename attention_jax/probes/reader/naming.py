@@ -1,18 +1,20 @@
 """Groups calls into sites, and names the sites.
 
 Calls that use the same weights are one site, as the steps of a recurrent decoder are. A loop that takes other weights
-at each step is a site for each step.
+at each step is a site for each step. Heads that a Python loop computes one by one are one site too.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Collection, Hashable, Sequence
+import re
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from pathlib import Path
 
 from attention_jax.probes.names import with_layer_index
-from attention_jax.probes.reader import graph, joins, marks, places
+from attention_jax.probes.reader import graph, joins, marks, origins, places
 from attention_jax.probes.reader.calls import Call
 from attention_jax.probes.reader.nodes import REGIONS, Axis, Factor, Input, Node
 from attention_jax.probes.reader.origins import WEIGHT_NAMES
@@ -23,13 +25,22 @@ class Group:
     """The calls of one site, or of a stack of sites.
 
     Attributes:
+        parts: The calls that are pooled. There is one list, or one for each head if those are computed one by one.
         stack_shape: The length of each loop over layers around the calls.
         names: The name of each layer's site, in row-major order.
     """
 
-    calls: list[Call]
+    parts: list[list[Call]]
     stack_shape: tuple[int, ...]
     names: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for part in self.parts for call in part]
+
+    @property
+    def heads(self) -> int:
+        return sum(part[0].heads for part in self.parts)
 
 
 def group(calls: Sequence[Call], inputs: Sequence[Input], whole_layers: Collection[str]) -> list[Group]:
@@ -40,15 +51,16 @@ def group(calls: Sequence[Call], inputs: Sequence[Input], whole_layers: Collecti
         shape = tuple(loop.params["length"] for loop in layer_loops(call, whole_layers))
         identity = call.layer if call.layer in whole_layers else _identity(call, repeats)
         heads = None if call.layout is None else call.layout.shape[-2]
-        groups.setdefault((identity, shape, heads, call.verdict.reason), Group([], shape)).calls.append(call)
+        groups.setdefault((identity, shape, heads, call.verdict.reason), Group([[]], shape)).parts[0].append(call)
+    joined = _with_heads_joined(groups.values())
     # What was passed over is named last and by its line, so that it has no bearing on the names of sites.
-    is_site = {each: each.calls[0].verdict.reason is None for each in groups.values()}
+    is_site = {each: each.calls[0].verdict.reason is None for each in joined}
     stems = _stems([each for each in is_site if is_site[each]])
     _name(stems, inputs)
     taken = set(stems.values())
     lines = {each: _line(each.calls[0]) for each in is_site if not is_site[each]}
     _name({each: f"{line}.softmax" if line in taken else line for each, line in lines.items()}, inputs)
-    return list(groups.values())
+    return joined
 
 
 def layer_loops(call: Call, whole_layers: Collection[str]) -> list[Node]:
@@ -85,9 +97,44 @@ def _identity(call: Call, repeats: collections.Counter[Hashable]) -> Hashable:
     return (call.layer, query.source, slices, key and key.source, repeats[occasion])
 
 
+def _with_heads_joined(groups: Iterable[Group]) -> list[Group]:
+    """Joins the groups of one head each that one line computes from the same input, with weights of their own."""
+    layers: dict[Hashable, Group] = {}
+    repeats: collections.Counter[Hashable] = collections.Counter()
+    for each in groups:
+        common = _layer_of_head(each) or each
+        # Calls that take the very same queries are no heads of one layer.
+        queries = tuple((factor.projection, factor.slices) for factor in each.calls[0].query_features)
+        repeats[common, queries] += 1
+        layers.setdefault((common, repeats[common, queries]), Group([], each.stack_shape)).parts += each.parts
+    return list(layers.values())
+
+
+def _layer_of_head(only: Group) -> Hashable | None:
+    """Returns what the heads of one layer have in common, or None if the group is not a single head."""
+    call = only.calls[0]
+    if call.verdict.reason is not None or call.layout is None or call.layer is not None or call.heads > 1:
+        return None
+    inputs = [origins.projected_input(features) for features in (call.query_features, call.key_features)]
+    if inputs[0] is None:
+        return None
+    tokens = [call.layout.factors[index] for index in (*call.layout.batch, *call.layout.queries)]
+    parts_of_text = tuple(part for factor in tokens for part in factor.slices if part.axis == factor.axis)
+    names = tuple(re.sub(r"\d+", "", name) for name in _choices(call))
+    place = (places.source_line(call.node), call.node.regions, only.stack_shape, len(only.calls))
+    return (*inputs, parts_of_text, call.logits_shape, names, place)
+
+
+def _common_choices(only: Group) -> list[str]:
+    """Heads that have a module each, such as "block.heads.0", are named by what holds them."""
+    by_part = [[name.split(".") for name in _choices(part[0])] for part in only.parts]
+    common = (functools.reduce(_common_start, names) for names in zip(*by_part, strict=True))
+    return [".".join(name) for name in common if name]
+
+
 def _stems(groups: list[Group]) -> dict[Group, str]:
     """Chooses for each group the first of its possible names that no group with other weights has too."""
-    choices = {each: _choices(each.calls[0]) for each in groups}
+    choices = {each: _common_choices(each) for each in groups}
     sources = {each: getattr(_weights(each.calls[0].query_features), "source", None) for each in groups}
     arguments = {
         each: "" if source is None or each.calls[0].layer else source.argument for each, source in sources.items()

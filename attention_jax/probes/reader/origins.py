@@ -3,9 +3,10 @@
 import math
 
 from attention_jax.probes.reader import joins, links
-from attention_jax.probes.reader.nodes import COPY, TAKE_STEP, Axis, Factor, Input, Node, Slice, Value
+from attention_jax.probes.reader.nodes import COPY, KEEPING, MOVING, TAKE_STEP, Axis, Factor, Input, Node, Slice, Value
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_TAKING = KEEPING | MOVING | {"slice", "split", "unstack"}
 WEIGHT_NAMES = ("kernel", "weight", "w")
 
 
@@ -66,6 +67,17 @@ def looks_like_weights(value: Value, other: Value) -> bool:
     if value.has_data:
         return other.is_activation and not value.is_activation
     return other.is_computed and not value.is_computed
+
+
+def projected_input(features: Axis) -> Value | None:
+    """Returns the array that was projected to give these features, before any cast, reshaping or slicing of it."""
+    projection = next((factor.projection for factor in features if factor.projection is not None), None)
+    if projection is None or (weights := _weights_operand(projection)) is None:
+        return None
+    value = projection.inputs[1 - weights]
+    while value.node is not None and len(value.node.inputs) == 1 and value.node.name in _TAKING:
+        value = value.node.inputs[0]
+    return value
 
 
 def _strided(axis: Axis, stride: int) -> Axis:

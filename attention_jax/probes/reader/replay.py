@@ -16,12 +16,15 @@ from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
 from attention_jax._core import meshes
-from attention_jax.probes.reader import graph
+from attention_jax.probes.reader import graph, marks
 from attention_jax.probes.reader.masking import Seen
 from attention_jax.probes.reader.nodes import CUSTOM_CALLS, PLAIN_CALLS, Body, Node, Use, Value
+from attention_jax.stats.tally import Tally
 
 # The index of the step that each enclosing scan is at, and of this device's share in each `shard_map`.
 Steps = Mapping[Node, Array]
+# A `Tally`, or for maps the weights.
+Measurement = Any
 
 
 class Tap(Protocol):
@@ -30,8 +33,8 @@ class Tap(Protocol):
     Attributes:
         entries: Uses of one array, which all get the result of one call of `enter` in its place.
         exit: The value at which `leave` is called.
-        watched: The nodes whose operands `leave` needs.
-        collector: Its `taps.Collector`, which says what to keep of a scan's measurements. A while loop sums them.
+        watched: The nodes whose operands `enter` or `leave` needs.
+        collector: Its `taps.Collector`, which says what to keep of a scan's measurements. A while loop merges them.
     """
 
     entries: Sequence[Use]
@@ -39,13 +42,13 @@ class Tap(Protocol):
     watched: frozenset[Node]
     collector: Any
 
-    def enter(self, x: Array, steps: Steps) -> Array: ...
+    def enter(self, x: Array, seen: Seen, steps: Steps) -> Array: ...
 
-    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Array]:
+    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Measurement]:
         """Returns what takes the place of `x`, and the measurement."""
 
 
-Measurements = dict[Tap, Array]
+Measurements = dict[Tap, Measurement]
 Results = tuple[list[Any], Measurements]
 
 
@@ -86,7 +89,9 @@ class _Replay:
         for node in body.nodes:
             eqn = node.eqn
             name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack), eqn.ctx.manager:
+            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+            # `debug_infs` must not report the -inf with which our own attention hides a key.
+            with source, eqn.ctx.manager, jax.debug_infs(jax.debug_infs.value and not marks.is_inside(node)):
                 results, measured = self._tapped(node, [read(atom) for atom in eqn.invars], steps)
             measurements |= measured
             values.update(zip(eqn.outvars, results, strict=True))
@@ -100,7 +105,7 @@ class _Replay:
             self.seen[node] = jax.lax.stop_gradient([jnp.asarray(x) for x in operands])
         for tap, operand in self.entering.get(node, ()):
             if tap not in self.entered:
-                self.entered[tap] = tap.enter(operands[operand], steps)
+                self.entered[tap] = tap.enter(operands[operand], self.seen, steps)
             operands[operand] = self.entered[tap]
         results, measurements = (
             self._open(node, operands, steps) if node in self.opened else (_bind(node, operands), {})
@@ -124,10 +129,10 @@ class _Replay:
         results, by_index = rules.get(node.name, self._shard_map)(node, operands, steps)
         return results, {self.taps[index]: x for index, x in by_index.items()}
 
-    def _traceable(self, body: Body, steps: Steps) -> Callable[..., tuple[list[Any], dict[int, Array]]]:
+    def _traceable(self, body: Body, steps: Steps) -> Callable[..., tuple[list[Any], dict[int, Measurement]]]:
         """Returns the body as a function whose measurements are keyed by number, since JAX must sort the keys."""
 
-        def evaluate(*arrays: Any) -> tuple[list[Any], dict[int, Array]]:
+        def evaluate(*arrays: Any) -> tuple[list[Any], dict[int, Measurement]]:
             results, measurements = self.evaluate(body, arrays, steps)
             return results, {self.taps.index(tap): x for tap, x in measurements.items()}
 
@@ -159,7 +164,7 @@ class _Replay:
 
         def step(carry: Any) -> Any:
             state, measured = body(*shared, *carry[0])
-            return state, jax.tree.map(jnp.add, carry[1], measured)
+            return state, {index: x.merge(carry[1][index]) for index, x in measured.items()}
 
         start = (first_state, _no_measurements(body, [*shared, *first_state]))
         return jax.lax.while_loop(lambda carry: condition(*for_condition, *carry[0])[0], step, start)
@@ -179,9 +184,9 @@ class _Replay:
         params = node.params
         manual_axes = params["newly_manual_axes"]
 
-        def pooled(x: Array) -> Array:
-            axes = meshes.varying_axes(x) if params["check_vma"] else graph.split_axes(node)
-            return jax.lax.psum(x, tuple(sorted(manual_axes.intersection(axes))))
+        def pooled(tally: Tally) -> Tally:
+            axes = meshes.varying_axes(tally.forward) if params["check_vma"] else graph.split_axes(node)
+            return tally.over_devices(manual_axes.intersection(axes))
 
         collectors = [tap.collector for tap in self.taps if tap.exit.node and node in tap.exit.node.callers]
         *_, data_axes = graph.split_data_axis(node)
@@ -194,7 +199,7 @@ class _Replay:
                 for collector, given in zip(collectors, arrays, strict=True):
                     stack.enter_context(collector.given(*given))
                 results, measured = self._traceable(node.bodies[0], inner_steps)(*shards)
-            return tuple(results), jax.tree.map(pooled, measured)
+            return tuple(results), {index: pooled(x) for index, x in measured.items()}
 
         results, measured = jax.shard_map(
             on_each_device,
@@ -213,7 +218,8 @@ def _bind(node: Node, operands: list[Any]) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def _no_measurements(body: Callable[..., Any], arrays: list[Any]) -> dict[int, Array]:
-    """Returns zeros for each measurement of a body that may not run."""
+def _no_measurements(body: Callable[..., Any], arrays: list[Any]) -> dict[int, Measurement]:
+    """Returns what each tap has measured in a body that does not run."""
     shapes = jax.eval_shape(lambda: body(*arrays)[1])
-    return meshes.varying_like(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), arrays)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return meshes.varying_like({i: x.emptied() if isinstance(x, Tally) else x for i, x in zeros.items()}, arrays)

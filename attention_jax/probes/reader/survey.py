@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attention_jax._core.conventions import is_concrete
 from attention_jax._core.interception import interceptor
 from attention_jax.probes import sites
 from attention_jax.probes.names import with_sites_in_order
@@ -80,22 +79,7 @@ class Survey:
         self._calls, unreadable = calls.find(self.graph.nodes)
         self._passed_over = [PassedOver(None, places.source_line(node), reason, True) for node, reason in unreadable]
 
-    def has_only_whole_layers(self) -> bool:
-        """Whether rewiring the known layers would measure everything, and change the model's state as it should."""
-        closed = {"shard_map", "remat2"} if self.want is Want.WEIGHTS else {"shard_map"}
-
-        def is_plain(call: Call) -> bool:
-            if not isinstance(call.found, marks.Marked):
-                return call.verdict.reason is not None
-            is_mapped = len(call.found.query.shape) > call.found.own_rank
-            is_open = all(caller.name not in closed for caller in call.node.callers)
-            return call.layer in self.whole_layers and is_open and not is_mapped
-
-        # Released programs may count on a probe outside `jit` leaving such a model as it was.
-        is_training = self.want is Want.GRADIENTS and not all(map(is_concrete, self.program.arrays))
-        return all(map(is_plain, self._calls)) and not (is_training and self.program.changes_params)
-
-    def decide(self, head_axes: Mapping[str, int | Sequence[int]], *, is_replayed: bool = True) -> None:
+    def decide(self, head_axes: Mapping[str, int | Sequence[int]]) -> None:
         """Sorts the calls into sites and what is passed over."""
         if not isinstance(head_axes, Mapping):
             raise TypeError(f"head_axes is {head_axes!r} but must be {{site: axes}}; probes.find lists the sites")
@@ -107,7 +91,7 @@ class Survey:
                 for call in group.calls:
                     call.set_head_axes(_checked_axes(chosen[-1], group.names[0], call))
             objection = _doubt(group, is_named=bool(chosen))
-            if objection is None and is_replayed:
+            if objection is None:
                 objection = next(filter(None, (_obstacle(call, self.want) for call in group.calls)), None)
             if objection is None:
                 self.groups.append(group)
@@ -120,7 +104,9 @@ class Survey:
         described: dict[str, Site] = {}
         for group in self.groups:
             call = group.calls[0]
-            site = Site(places.source_line(call.node), call.logits_shape, call.head_axes, call.heads, len(group.calls))
+            site = Site(
+                places.source_line(call.node), call.logits_shape, call.head_axes, group.heads, len(group.parts[0])
+            )
             described |= dict.fromkeys(group.names, site)
         return Found(with_sites_in_order(described), self._passed_over)
 
@@ -129,7 +115,7 @@ class Survey:
             value for value, source in zip(self.graph.inputs, self.program.inputs, strict=True) if source.is_parameter
         ]
         if given and not any(value.users or value in self.graph.outputs for value in given):
-            raise ValueError(sites.CLOSED_OVER)
+            raise ValueError("fn reads no parameter; it must use the model passed to it, not one that it closed over")
         if not self.groups:
             listed = "".join(dict.fromkeys(f"\n  {x.source}: {x.reason}" for x in self._passed_over))
             raise ValueError(f"fn has no attention that a probe can measure{'. Passed over:' * bool(listed)}{listed}")

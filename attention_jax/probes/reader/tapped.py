@@ -1,53 +1,95 @@
-"""Runs a surveyed function with a tap at each site, and gathers the results by site."""
+"""Runs a function with a tap at each site, and gathers the results by site."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import ArrayLike, Shaped
 
 from attention_jax._core import meshes
 from attention_jax.probes.names import with_sites_in_order
-from attention_jax.probes.norms import with_projection_norms
-from attention_jax.probes.reader import naming, projections, replay, taps
+from attention_jax.probes.norms import projection_norms
+from attention_jax.probes.reader import naming, padding, projections, replay, taps
 from attention_jax.probes.reader.calls import Call
-from attention_jax.probes.reader.marks import Marked
+from attention_jax.probes.reader.marks import Marked, Want
 from attention_jax.probes.reader.naming import Group
+from attention_jax.probes.reader.program import Program
 from attention_jax.probes.reader.survey import Survey, matches, require_matches
 from attention_jax.stats import tally
+from attention_jax.stats.tally import Summary, Tally
+
+HeadAxes = Mapping[str, int | Sequence[int]] | None
+_ByToken = Shaped[ArrayLike, "..."]
+IsReal = _ByToken | Mapping[str, _ByToken] | Callable[..., _ByToken | Mapping[str, _ByToken]] | None
+# A warning points at the line that called the probed function.
+_CALLER = 3
 
 
 class Tapped:
-    """Each method returns what the probe of the same name does."""
+    """The call fn(params, *args, **kwargs), traced once. Three methods return what the probes of their names do."""
 
-    def __init__(self, survey: Survey, is_real: Any):
-        self.survey = survey
-        self.program = survey.program
-        self.groups = survey.groups
-        by_pattern = is_real if isinstance(is_real, Mapping) else {} if is_real is None else {"*": is_real}
-        require_matches("is_real", by_pattern, [name for group in self.groups for name in group.names])
-        self.is_real = {
-            group: _as_mask(mask)
-            for pattern, mask in by_pattern.items()
-            for group in self.groups
-            if any(matches(name, pattern) for name in group.names)
-        }
+    def __init__(
+        self,
+        want: Want,
+        fn: Callable[..., Any],
+        arguments: tuple[Any, tuple[Any, ...], dict[str, Any]],
+        head_axes: HeadAxes = None,
+        is_real: IsReal = None,
+    ):
+        params, args, kwargs = arguments
+        self.program = Program(params, args, kwargs)
+        self.survey = Survey(fn, self.program, want)
+        self.survey.decide(head_axes or {})
+        self.survey.require_sites()
+        for message in self.survey.warnings():
+            warnings.warn(message, stacklevel=_CALLER)
+        self.groups = self.survey.groups
+        self.is_real = _by_group(is_real(params, *args, **kwargs) if callable(is_real) else is_real, self.groups)
 
-    def observe(self) -> tuple[Any, dict[str, tally.Summary]]:
-        outputs, measured = self._run(self.program.arrays, [None] * len(self.groups))
+    def observe(self) -> tuple[Any, dict[str, Summary]]:
+        outputs, measured = self._run(self.program.arrays, {})
         self.program.keep_changes(outputs, to_params=False)
-        statistics: dict[str, tally.Summary] = {}
-        for group, tallies in zip(self.groups, measured, strict=True):
-            statistics |= _summaries(group, self._pooled(tallies))
-        return self.program.result(outputs), with_sites_in_order(statistics)
+        return self.program.result(outputs), summarize(self._by_site(measured, {}))
 
-    def value_and_grad(self, has_aux: bool) -> tuple[Any, Any, dict[str, tally.Summary]]:
+    def value_and_grad(self, has_aux: bool) -> tuple[Any, Any, dict[str, Summary]]:
+        result, of_trained, tallies = self._differentiate(has_aux)
+        gradients = self.program.gradients(of_trained)
+        statistics = summarize(tallies)
+        norms = projection_norms(gradients) if self.survey.whole_layers else {}
+        by_input = {self.program.inputs[index]: x for index, x in zip(self.program.trained, of_trained, strict=True)}
+        for group in self.groups:
+            if group.calls[0].layer not in self.survey.whole_layers:
+                norms |= self._gradient_norms(group, by_input)
+        for site, summary in statistics.items():
+            is_unseen = jnp.isnan(summary["gradient_rows"]).all()
+            for name, norm in norms[site].items():
+                summary[f"{name}_gradient"] = jnp.where(is_unseen & (norm == 0), jnp.nan, norm)
+        return result, gradients, statistics
+
+    def value_grad_and_tallies(self, has_aux: bool) -> tuple[Any, Any, dict[str, Tally]]:
+        """Gives tallies in place of statistics, so that those of several calls can be merged."""
+        result, of_trained, tallies = self._differentiate(has_aux)
+        return result, self.program.gradients(of_trained), tallies
+
+    def attention_maps(self) -> tuple[Any, dict[str, Array]]:
+        outputs, measured = self._run(self.program.arrays, {})
+        self.program.keep_changes(outputs, to_params=False)
+        maps: dict[str, Array] = {}
+        for group, by_part in zip(self.groups, measured, strict=True):
+            weights = jnp.concatenate([_joined_maps(group, by_call) for by_call in by_part], axis=-3)
+            maps |= dict(zip(group.names, _by_layer(group, weights), strict=True))
+        return self.program.result(outputs), with_sites_in_order(maps)
+
+    def _differentiate(self, has_aux: bool) -> tuple[Any, list[Any], dict[str, Tally]]:
         program = self.program
 
-        # The loss does not depend on the dummies. Their gradients are the tallies, as `listening` explains.
-        def loss(trained: list[Any], dummies: list[Array]) -> tuple[Any, Any]:
+        # The loss does not depend on the dummies. Their gradients are the backward sums, as `listening` explains.
+        def loss(trained: list[Any], dummies: dict[str, list[Array]]) -> tuple[Any, Any]:
             replaced = dict(zip(program.trained, trained, strict=True))
             outputs, measured = self._run([replaced.get(i, x) for i, x in enumerate(program.arrays)], dummies)
             result = program.result(outputs)
@@ -55,85 +97,105 @@ class Tapped:
                 raise TypeError("with has_aux=True, fn must return a pair of the loss and anything else")
             return (result[0] if has_aux else result), (outputs, measured)
 
-        width = tally.width(gradients=True)
-        zeros = [
-            self._like_params(jnp.zeros((*x.stack_shape, x.calls[0].heads, width), jnp.float32)) for x in self.groups
-        ]
+        def dummy(group: Group, part: list[Call]) -> Array:
+            return self._like_params(
+                jnp.zeros((*group.stack_shape, part[0].heads, tally.backward_width()), jnp.float32)
+            )
+
+        dummies = {group.names[0]: [dummy(group, part) for part in group.parts] for group in self.groups}
         trained = [program.arrays[index] for index in program.trained]
-        (gradients, tallies), (outputs, measured) = jax.grad(loss, (0, 1), has_aux=True)(trained, zeros)
+        (gradients, backward), (outputs, measured) = jax.grad(loss, (0, 1), has_aux=True)(trained, dummies)
         program.keep_changes(outputs, to_params=True)
+        return program.result(outputs), gradients, self._by_site(measured, backward)
 
-        by_input = {program.inputs[index]: x for index, x in zip(program.trained, gradients, strict=True)}
-        statistics: dict[str, tally.Summary] = {}
-        for group, of_calls, both in zip(self.groups, measured, tallies, strict=True):
-            # The forward part comes from the forward pass, so that a layer which no gradient reaches has it too.
-            forward = self._pooled(of_calls)
-            backward = meshes.placed(both[..., forward.shape[-1] :], meshes.sharding_of(forward))
-            norms = {} if group.calls[0].layer in self.survey.whole_layers else self._gradient_norms(group, by_input)
-            statistics |= _summaries(group, jnp.concatenate([forward, backward], axis=-1), norms)
-        gradients = program.gradients(gradients)
-        if known := {site: x for site, x in statistics.items() if site in self.survey.whole_layers}:
-            statistics |= with_projection_norms(known, gradients, "gradient")
-        return program.result(outputs), gradients, with_sites_in_order(statistics)
+    def _run(self, arrays: Sequence[Any], dummies: Mapping[str, list[Array]]) -> tuple[list[Any], list[Any]]:
+        """Returns the jaxpr's outputs, and for each part of each group the measurement of each call."""
+        shown = padding.Padding()
 
-    def attention_maps(self) -> tuple[Any, dict[str, Array]]:
-        outputs, measured = self._run(self.program.arrays, [None] * len(self.groups))
-        self.program.keep_changes(outputs, to_params=False)
-        maps: dict[str, Array] = {}
-        for group, by_call in zip(self.groups, measured, strict=True):
-            # A cache that grows gives each call more keys than the one before.
-            num_keys = max(x.shape[-1] for x in by_call)
-            padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, num_keys - x.shape[-1])]) for x in by_call]
-            if len({x.shape[:-2] for x in padded}) > 1:
-                raise ValueError(f"{group.names[0]} runs on batches of different shapes, whose maps cannot be joined")
-            maps |= dict(zip(group.names, _by_layer(group, jnp.concatenate(padded, axis=-2)), strict=True))
-        return self.program.result(outputs), with_sites_in_order(maps)
+        def tap(call: Call, group: Group, part: int) -> taps.MarkedTap | taps.SoftmaxTap:
+            collector = taps.Collector(
+                site=group.names[0],
+                want=self.survey.want,
+                call=call,
+                layer_loops=naming.layer_loops(call, self.survey.whole_layers),
+                tally_dummy=dummies[group.names[0]][part] if dummies else None,
+                is_real=self.is_real.get(group),
+                padding=shown,
+            )
+            if isinstance(call.found, Marked):
+                return taps.MarkedTap(call.found, collector)
+            return taps.SoftmaxTap(call.found, call.verdict.scorings, collector)
 
-    def _run(self, arrays: Sequence[Any], dummies: Sequence[Array | None]) -> tuple[list[Any], list[list[Array]]]:
-        """Returns the jaxpr's outputs, and for each group the measurement of each call."""
-        by_group = [
-            [self._tap(call, group, dummy) for call in group.calls]
-            for group, dummy in zip(self.groups, dummies, strict=True)
+        by_call = [
+            [[tap(call, group, index) for call in part] for index, part in enumerate(group.parts)]
+            for group in self.groups
         ]
-        outputs, measured = replay.run(self.survey.graph.body, arrays, [tap for group in by_group for tap in group])
-        return outputs, [[tap.collector.finish(measured[tap]) for tap in group] for group in by_group]
+        outputs, measured = replay.run(self.survey.graph.body, arrays, jax.tree.leaves(by_call))
+        return outputs, jax.tree.map(lambda tap: tap.collector.finish(measured[tap]), by_call)
 
-    def _tap(self, call: Call, group: Group, tally_dummy: Array | None) -> taps.MarkedTap | taps.SoftmaxTap:
-        assert call.layout is not None
-        collector = taps.Collector(
-            site=group.names[0],
-            want=self.survey.want,
-            layout=call.layout,
-            scans=[caller for caller in call.node.callers if caller.name == "scan"],
-            layer_loops=naming.layer_loops(call, self.survey.whole_layers),
-            tally_dummy=tally_dummy,
-            is_real=self.is_real.get(group),
-        )
-        if isinstance(call.found, Marked):
-            return taps.MarkedTap(call.found, collector)
-        return taps.SoftmaxTap(call.found, call.verdict.scorings, collector)
+    def _by_site(self, measured: list[Any], backward: Mapping[str, list[Array]]) -> dict[str, Tally]:
+        """The forward sums come from the forward pass, so that a layer which no gradient reaches has them too."""
+        tallies: dict[str, Tally] = {}
+        for group, by_part in zip(self.groups, measured, strict=True):
+            whole = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *map(self._pooled, by_part))
+            if backward:
+                sums = jnp.concatenate(backward[group.names[0]], axis=-2)
+                whole = whole._replace(backward=meshes.placed(sums, meshes.sharding_of(whole.forward)))
+            layers = zip(*(_by_layer(group, x) for x in whole if x is not None), strict=True)
+            tallies |= {name: Tally(*arrays) for name, arrays in zip(group.names, layers, strict=True)}
+        return tallies
 
-    def _pooled(self, tallies: list[Array]) -> Array:
-        """Adds up a site's tallies. Under `shard_map` they are summed over devices, just where gradients are."""
-        total = sum(tallies[1:], tallies[0])
-        return meshes.sum_to_match(self._like_params(total), self._like_params(jnp.zeros(())))
+    def _pooled(self, tallies: list[Tally]) -> Tally:
+        """Merges a site's tallies. Under `shard_map` they are merged over devices, just where gradients are summed."""
+        total = self._like_params(functools.reduce(Tally.merge, tallies))
+        total = meshes.varying_like(total, total)
+        own_axes = meshes.varying_axes(self._like_params(jnp.zeros(())))
+        return total.over_devices(meshes.varying_axes(total.forward) - own_axes)
 
-    def _like_params(self, x: Array) -> Array:
+    def _like_params(self, x: Any) -> Any:
         return meshes.varying_like(x, [self.program.arrays[index] for index in self.program.trained])
 
-    def _gradient_norms(self, group: Group, gradients: Mapping[Any, Array]) -> dict[str, Array]:
-        call = group.calls[0]
-        loops = naming.layer_loops(call, self.survey.whole_layers)
-        norms = {name: projections.head_norms(*x, loops, gradients) for name, x in call.projected.items()}
-        return {f"{name}_gradient": x for name, x in norms.items() if x is not None}
+    def _gradient_norms(self, group: Group, gradients: Mapping[Any, Array]) -> dict[str, dict[str, Array]]:
+        """Returns {site: {projection: [heads]}}, for the projections that are plain parts of a parameter."""
+        calls = [part[0] for part in group.parts]
+        loops = naming.layer_loops(calls[0], self.survey.whole_layers)
+        norms: dict[str, dict[str, Array]] = {site: {} for site in group.names}
+        for name in calls[0].projected:
+            by_part = [projections.head_norms(*call.projected[name], loops, gradients) for call in calls]
+            if len(known := [x for x in by_part if x is not None]) == len(by_part):
+                for site, x in zip(group.names, _by_layer(group, jnp.concatenate(known, axis=-1)), strict=True):
+                    norms[site][name] = x
+        return norms
 
 
-def _summaries(group: Group, tallies: Array, more: Mapping[str, Array] | None = None) -> dict[str, tally.Summary]:
-    summaries = [tally.summarize(x) for x in _by_layer(group, tallies)]
-    for name, by_layer in (more or {}).items():
-        for summary, x in zip(summaries, _by_layer(group, by_layer), strict=True):
-            summary[name] = x
-    return dict(zip(group.names, summaries, strict=True))
+def summarize(tallies: Mapping[str, Tally]) -> dict[str, Summary]:
+    return with_sites_in_order({site: tally.summarize(x) for site, x in tallies.items()})
+
+
+def _joined_maps(group: Group, by_call: Sequence[Array]) -> Array:
+    # A cache that grows gives each call more keys than the one before.
+    num_keys = max(x.shape[-1] for x in by_call)
+    padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, num_keys - x.shape[-1])]) for x in by_call]
+    if len({x.shape[:-2] for x in padded}) > 1:
+        raise ValueError(f"{group.names[0]} runs on batches of different shapes, whose maps cannot be joined")
+    return jnp.concatenate(padded, axis=-2)
+
+
+def _by_group(is_real: Any, groups: Sequence[Group]) -> dict[Group, Array]:
+    """Returns the user's `is_real` for each group that it applies to."""
+    if is_real is None:
+        return {}
+    if not isinstance(is_real, Mapping):
+        if jnp.ndim(is_real):
+            padding.require_one_text(groups)
+        is_real = {"*": is_real}
+    require_matches("is_real", is_real, [name for group in groups for name in group.names])
+    return {
+        group: _as_mask(mask)
+        for pattern, mask in is_real.items()
+        for group in groups
+        if any(matches(name, pattern) for name in group.names)
+    }
 
 
 def _by_layer(group: Group, x: Array) -> Sequence[Array]:

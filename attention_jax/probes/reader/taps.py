@@ -14,50 +14,65 @@ from jax import Array
 from attention_jax import normalizers
 from attention_jax._core import meshes
 from attention_jax._core.conventions import Normalizer, widen
-from attention_jax.probes import listening, measuring
+from attention_jax.probes import listening, measuring, visibility
 from attention_jax.probes.reader import graph, softmaxes
+from attention_jax.probes.reader.calls import Call
 from attention_jax.probes.reader.layouts import Layout
 from attention_jax.probes.reader.marks import Marked, Want
 from attention_jax.probes.reader.masking import Masking, Seen
 from attention_jax.probes.reader.nodes import Node, Use
-from attention_jax.probes.reader.replay import Steps
+from attention_jax.probes.reader.padding import Padding
+from attention_jax.probes.reader.replay import Measurement, Steps
 from attention_jax.probes.reader.roles import Scoring
 from attention_jax.stats import tally
 from attention_jax.stats.rows import RowGradients, Rows
+from attention_jax.stats.tally import Tally
 
 
 @dataclasses.dataclass
 class Collector:
-    """Turns one call's rows into a forward tally [*layers, N, width], or its weights into maps [*layers, *B,N,T,S].
+    """Turns one call's rows into a `Tally` of arrays [*layers, N, width], or its weights into maps [*layers, *B,N,T,S].
 
     Attributes:
         site: The name of the call's site, or of the first in its stack.
-        scans: The scans around the call, outermost first.
-        layer_loops: Those of them that go over layers.
-        tally_dummy: [*layers, N, width], whose gradient is to be the whole tally; None if no gradient is measured.
+        layer_loops: The scans around the call that go over layers.
+        tally_dummy: [*layers, N, width], whose gradient is to be the backward sums; None if no gradient is measured.
         is_real: False for each token that is padding, if the user said which those are.
+        padding: What masks have shown of that otherwise.
     """
 
     site: str
     want: Want
-    layout: Layout
-    scans: list[Node]
+    call: Call
     layer_loops: list[Node]
     tally_dummy: Array | None
     is_real: Array | None
+    padding: Padding
+
+    @property
+    def layout(self) -> Layout:
+        assert self.call.layout is not None
+        return self.call.layout
 
     def row_dummies(self, zeros: Array, steps: Steps) -> tuple[Rows, RowGradients]:
         """Returns the dummies of `listening`, laid out as the model has its rows, like `zeros`."""
         assert self.tally_dummy is not None
         tally_dummy = meshes.on_present_mesh(self.tally_dummy)[tuple(steps[loop] for loop in self.layer_loops)]
-        zeros = self.layout.arrange(zeros) + meshes.zero_like_all(self._real_queries(steps))
-        rows_dummy, listener = listening.make_row_dummies(tally_dummy, zeros)
-        # The rows come back as this dummy's gradient, so masking it takes the padding out of them.
-        rows_dummy = rows_dummy.without_padding(self._real_queries(steps))
-        return jax.tree.map(self.layout.restore, (rows_dummy, listener))
+        zeros = self.layout.arrange(zeros) + meshes.zero_like_all(self._given_queries(steps))
+        return jax.tree.map(self.layout.restore, listening.make_row_dummies(tally_dummy, zeros))
 
-    def tally(self, rows: Rows, steps: Steps) -> Array:
-        return tally.of(jax.tree.map(self.layout.arrange, rows).without_padding(self._real_queries(steps)))
+    def real_queries(self, visibility: Callable[[], Array] | None, steps: Steps) -> Array | None:
+        """Returns False [*B,T] at each padded query, as the user says or else as the masks show."""
+        return self.padding.real_queries(self.call, visibility) if self.is_real is None else self._given_queries(steps)
+
+    def without_padding(self, rows: Rows, is_real: Array | None) -> Rows:
+        """Takes and returns rows that are laid out as the model has them."""
+        if is_real is None:
+            return rows
+        return rows._replace(keys=self.layout.restore(self.layout.arrange(rows.keys) * is_real[..., None, :]))
+
+    def tally(self, rows: Rows) -> Tally:
+        return tally.of(jax.tree.map(self.layout.arrange, rows))
 
     @contextlib.contextmanager
     def given(self, tally_dummy: Array | None, is_real: Array | None) -> Iterator[None]:
@@ -74,21 +89,22 @@ class Collector:
     def arrays(self) -> tuple[Array | None, Array | None]:
         return self.tally_dummy, self.is_real
 
-    def after_scan(self, scan: Node, by_step: Array) -> Array:
-        return by_step if self.want is Want.WEIGHTS or scan in self.layer_loops else jnp.sum(by_step, axis=0)
+    def after_scan(self, scan: Node, by_step: Measurement) -> Measurement:
+        return by_step if self.want is Want.WEIGHTS or scan in self.layer_loops else by_step.along_first_axis()
 
-    def finish(self, measured: Array) -> Array:
+    def finish(self, measured: Measurement) -> Measurement:
         """Joins the weights from scans over time along T."""
-        measured = meshes.on_present_mesh(measured)
+        measured = jax.tree.map(meshes.on_present_mesh, measured)
         if self.want is not Want.WEIGHTS:
             return measured
-        over_time = [axis for axis, loop in enumerate(self.scans) if loop not in self.layer_loops]
+        scans = [caller for caller in self.call.node.callers if caller.name == "scan"]
+        over_time = [axis for axis, loop in enumerate(scans) if loop not in self.layer_loops]
         moved = jnp.moveaxis(measured, over_time, range(-2 - len(over_time), -2))
         return jax.lax.collapse(moved, moved.ndim - 2 - len(over_time), moved.ndim - 1)
 
-    def _real_queries(self, steps: Steps) -> Array | None:
-        if self.is_real is None:
-            return None
+    def _given_queries(self, steps: Steps) -> Array | None:
+        if self.is_real is None or self.is_real.ndim == 0:
+            return None if self.is_real is None else self.is_real.reshape((1,) * (len(self.layout.shape) - 1))
         loops = [(graph.stepped_axis(loop), index) for loop, index in steps.items() if loop not in self.layer_loops]
         placed = self.layout.place(meshes.on_present_mesh(self.is_real), loops)
         if placed is None:
@@ -108,16 +124,25 @@ class MarkedTap:
         self.collector = collector
         self.entries: Sequence[Use] = () if marked.dummies is None else [Use(marked.dummies, 0)]
         self.exit = marked.measured
-        self.watched: frozenset[Node] = frozenset()
+        self._visibility = marked.visibility
+        self.watched = frozenset(filter(None, [marked.visibility]))
 
-    def enter(self, x: Array, steps: Steps) -> Array:
+    def enter(self, x: Array, seen: Seen, steps: Steps) -> Array:
         rows_dummy, listener = self.collector.row_dummies(x[..., 0], steps)
+        # The rows come back as this dummy's gradient, so masking it takes the padding out of them.
+        rows_dummy = self.collector.without_padding(rows_dummy, self._real_queries(seen, steps))
         return jnp.stack([*rows_dummy, *listener], axis=-1)
 
-    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Array]:
+    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Measurement]:
         if self.collector.want is Want.WEIGHTS:
             return x, self.collector.layout.arrange(x)
-        return x, self.collector.tally(Rows(*jnp.unstack(jax.lax.stop_gradient(x), axis=-1)), steps)
+        rows = Rows(*jnp.unstack(jax.lax.stop_gradient(x), axis=-1))
+        return x, self.collector.tally(self.collector.without_padding(rows, self._real_queries(seen, steps)))
+
+    def _real_queries(self, seen: Seen, steps: Steps) -> Array | None:
+        if (label := self._visibility) is None:
+            return self.collector.real_queries(None, steps)
+        return self.collector.real_queries(lambda: self.collector.layout.arrange(seen[label][0] > 0), steps)
 
 
 class SoftmaxTap:
@@ -133,7 +158,7 @@ class SoftmaxTap:
         self.masking = Masking.of(softmax, scorings, self.exit.node)
         self.watched = self.masking.watched
 
-    def enter(self, x: Array, steps: Steps) -> Array:
+    def enter(self, x: Array, seen: Seen, steps: Steps) -> Array:
         def report(logits: Array) -> Array:
             zeros = measuring.row_zeros(jnp.sum(logits, axis=-1), inputs=logits)
             self._rows_dummy, self._listener = self.collector.row_dummies(zeros, steps)
@@ -142,7 +167,7 @@ class SoftmaxTap:
 
         return self._with_keys_last(report, x)
 
-    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Array]:
+    def leave(self, x: Array, seen: Seen, steps: Steps) -> tuple[Array, Measurement]:
         if self.collector.want is Want.WEIGHTS:
             weights = self._keys_last(x)
             weights = weights if self.softmax.is_divided else weights / jnp.sum(weights, axis=-1, keepdims=True)
@@ -160,6 +185,11 @@ class SoftmaxTap:
             if not softmaxes.is_guarded(self.softmax):
                 rows = _with_nan_of(rows, self._keys_last(jax.lax.stop_gradient(x)))
 
+        def shown() -> Array:
+            return visibility.of_mask(self.collector.layout.arrange(visible[..., self.masking.real_keys]))
+
+        rows = self.collector.without_padding(rows, self.collector.real_queries(shown, steps))
+
         def report(weights: Array) -> Array:
             listener = self._listener.weights
             if not self.softmax.is_divided:
@@ -169,7 +199,7 @@ class SoftmaxTap:
             zero = meshes.zero_like_all(self._rows_dummy.keys)
             return listening.report_rows(weights, jax.tree.map(lambda x: x + zero, rows), self._rows_dummy)
 
-        return (self._with_keys_last(report, x) if self.entries else x), self.collector.tally(rows, steps)
+        return (self._with_keys_last(report, x) if self.entries else x), self.collector.tally(rows)
 
     def _sink_logit(self, logits: Array, seen: Seen) -> Array | None:
         """Returns the logit [*rows, 1] that takes the weight which the keys do not get, if there is one."""
