@@ -38,7 +38,7 @@ def load(
         The model with its tokenizer.
     """
     files = ModelFiles(name)
-    options = read_options(files.require("config.json"))
+    options = read_options(files.require("config.json", hint="; check its name"))
     tensors = Tensors(files)
     blueprint = _describe(name, options, tensors)
     config = dataclasses.replace(

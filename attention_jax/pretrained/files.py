@@ -1,5 +1,6 @@
 """A pretrained model's files, from a folder or from the Hugging Face hub."""
 
+import contextlib
 import importlib
 import json
 from pathlib import Path
@@ -22,42 +23,22 @@ class ModelFiles:
 
     def __init__(self, name: str):
         self.name = name
-        self._unanswered: set[str] = set()
 
     def find(self, filename: str) -> Path | None:
-        """Returns the file's path, or None. The hub is asked only for what is not cached.
-
-        A file that is not cached counts as absent if the hub does not answer, so that a cached model loads offline.
-        """
-        if Path(self.name).is_dir():
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        hub = optional_module("huggingface_hub")
-        errors = optional_module("huggingface_hub.errors")
-        try:
-            cached = hub.try_to_load_from_cache(self.name, filename)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hub.hf_hub_download(self.name, filename))
-        except errors.LocalEntryNotFoundError:
-            self._unanswered.add(filename)
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"{self.name} is no folder here, and no model that the hub gives out ({cause})") from None
+        """Returns the file's path, or None if the model is known to lack it."""
+        if not Path(self.name).is_dir():
+            return _from_hub(self.name, filename)
+        path = Path(self.name, filename)
+        # A link that leads nowhere, as in a copy of the hub's cache without its blobs, is no sign of absence.
+        if path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link to a file that does not exist")
+        return path if path.is_file() else None
 
     def require(self, *filenames: str, hint: str = "") -> Path:
         """Returns the path of the first of the files that the model has."""
         for filename in filenames:
             if path := self.find(filename):
                 return path
-        if unanswered := [filename for filename in filenames if filename in self._unanswered]:
-            raise InputError(
-                f"{self.name} is no folder here, its {unanswered[0]} is not cached, and the Hugging Face hub did not "
-                "give it; check the name and the network, or pass a folder that holds the model"
-            )
         *others, last = filenames
         raise InputError(f"{self.name} has no {', '.join(others)}{' or ' if others else ''}{last}{hint}")
 
@@ -65,6 +46,56 @@ class ModelFiles:
         """Reads a JSON file that the model need not have."""
         path = self.find(filename)
         return Options({}, filename) if path is None else read_options(path)
+
+
+def _from_hub(name: str, filename: str) -> Path | None:
+    """Asks the hub only for what its cache does not know. No answer but 404 means that the file is absent."""
+    hub = optional_module("huggingface_hub")
+    errors = optional_module("huggingface_hub.errors")
+    try:
+        cached = hub.try_to_load_from_cache(name, filename)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        if _is_unlisted(hub, errors, name, filename):
+            return None
+        return Path(hub.hf_hub_download(name, filename))
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(f"{name} is no folder here, and no model that the hub gives out ({_brief(error)})") from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        # The client wraps each answer that it does not know, from a mirror's bare 404 to a 503, in the same error.
+        cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if getattr(getattr(cause, "response", None), "status_code", None) != 404:
+            raise InputError(
+                f"{name} is no folder here, its {filename} is not cached, and the Hugging Face hub did not say whether "
+                f"it exists ({_brief(cause)}); check the network and try again, or pass a folder that holds the model"
+            ) from None
+    _record_absence(hub, name, filename)
+    return None
+
+
+def _is_unlisted(hub: Any, errors: Any, name: str, filename: str) -> bool:
+    """Recent clients keep the list of a model's files when they download all of it, as `hf download` does."""
+    if not hasattr(hub, "get_cached_repo_tree"):
+        return False
+    try:
+        return all(file.path != filename for file in hub.get_cached_repo_tree(name))
+    except errors.CachedRepoTreeNotFoundError:
+        return False
+
+
+def _record_absence(hub: Any, name: str, filename: str) -> None:
+    """Notes it in the hub's cache, so that the model loads offline. The client does not do that for every mirror."""
+    config = hub.try_to_load_from_cache(name, "config.json")
+    if isinstance(config, str):
+        snapshot = Path(config).parent
+        folder = snapshot.parent.parent / ".no_exist" / snapshot.name
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / filename).touch()
+
+
+def _brief(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def read_options(path: Path) -> Options:

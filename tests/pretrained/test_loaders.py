@@ -116,6 +116,11 @@ def test_a_cached_model_in_shards_loads_offline(tmp_path, monkeypatch):
     (tmp_path / "models--example--shards/refs").mkdir()
     (tmp_path / "models--example--shards/refs/main").write_text(commit)
     split_into_shards(write_model(snapshot, GPT2_CONFIG, GPT2))
+    absent = tmp_path / "models--example--shards/.no_exist" / commit
+    absent.mkdir(parents=True)
+    for name in ("tokenizer_config", "special_tokens_map", "generation_config", "added_tokens"):
+        (absent / f"{name}.json").touch()
+    (absent / "model.safetensors").touch()
     assert_array_equal(load("example/shards").model.embedding[...], GPT2["wte.weight"])
     (snapshot / "part-1.safetensors").unlink()
     with pytest.raises(InputError, match=r"part-1\.safetensors is not cached"):
