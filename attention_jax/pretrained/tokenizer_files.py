@@ -8,7 +8,15 @@ import sentencepiece
 from attention_jax.errors import InputError
 from attention_jax.pretrained.files import ModelFiles, optional_module
 from attention_jax.pretrained.options import Options
-from attention_jax.pretrained.tokenizers import HubTokenizer, SentencePieceTokenizer, SpecialIds
+from attention_jax.pretrained.special_tokens import (
+    USUAL_SPELLINGS,
+    NamedTokens,
+    SpecialIds,
+    configured_ids,
+    named_tokens,
+    tokenizers_ids,
+)
+from attention_jax.pretrained.tokenizers import HubTokenizer, SentencePieceTokenizer
 
 # What may stand in for tokenizer.json. These files do not say how text is split, so the architecture must.
 _OLDER_FILES = {
@@ -16,13 +24,6 @@ _OLDER_FILES = {
     "gpt2": ("spiece.model", "vocab.json"),
     "roberta": ("vocab.json",),
     "bert": ("vocab.txt",),
-}
-# The start and end tokens that transformers assumes of a config that names none. BERT and Qwen have no such default.
-_DEFAULT_IDS = {
-    "t5": ((0,), (1,)),
-    "gpt2": ((), (50_256,)),
-    **dict.fromkeys(("llama", "mistral"), ((1,), (2,))),
-    **dict.fromkeys(("gpt_neox", "roberta", "xlm-roberta"), ((0,), (2,))),
 }
 _BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _T5_SENTINELS = 100
@@ -41,17 +42,20 @@ def read_tokenizer(files: ModelFiles, config: Options, vocab_size: int) -> HubTo
     kind = config.get("model_type")
     path = files.require("tokenizer.json", *_OLDER_FILES.get(kind, ()))
     settings = files.options("tokenizer_config.json")
-    special = _read_special_ids(config, files.options("generation_config.json"), vocab_size)
+    configured = configured_ids(config, files.options("generation_config.json"), vocab_size)
     # Where tokenizer_config.json lists the added tokens, it has replaced added_tokens.json.
     added = _listed_in_settings(settings) or _listed_alone(files.options("added_tokens.json"))
     tokenizer: HubTokenizer | SentencePieceTokenizer
     try:
         if path.name == "spiece.model":
-            tokenizer = _from_sentencepiece(path, settings, added, special, vocab_size)
+            tokenizer = _from_sentencepiece(path, settings, added, configured.resolved(), vocab_size)
         else:
-            backend = _read_backend(files, path, kind, settings, special)
+            named = named_tokens(files, settings)
+            backend = _read_backend(files, path, kind, settings, named)
             _add_tokens(backend, added, files.name)
-            tokenizer = HubTokenizer(backend, _with_frame(special, backend) if kind == "bert" else special)
+            # T5's decoder starts from a token of the model's choosing, which no text begins with.
+            special = configured if kind == "t5" else tokenizers_ids(backend, named, configured)
+            tokenizer = HubTokenizer(backend, special.resolved())
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises nothing more specific.
@@ -59,30 +63,6 @@ def read_tokenizer(files: ModelFiles, config: Options, vocab_size: int) -> HubTo
     if tokenizer.vocab_size > vocab_size:
         raise InputError(f"{files.name} has a tokenizer of {tokenizer.vocab_size} tokens, but embeds only {vocab_size}")
     return tokenizer
-
-
-def _read_special_ids(config: Options, generation: Options, vocab_size: int) -> SpecialIds:
-    """As in transformers, generation_config.json overrules config.json on where decoding starts and stops."""
-
-    def embedded(ids: tuple[int, ...]) -> tuple[int, ...]:
-        # A small model's config often keeps the ids of the large one that it was modeled on.
-        return tuple(token for token in ids if 0 <= token < vocab_size)
-
-    kind = config.get("model_type")
-    default_starts, default_ends = _DEFAULT_IDS.get(kind, ((), ()))
-    ends = embedded(config.token_ids("eos_token_id", default_ends))
-    stops = embedded(generation.token_ids("eos_token_id")) or ends
-    option = "decoder_start_token_id" if kind == "t5" else "bos_token_id"
-    starts = embedded(generation.token_ids(option) + config.token_ids(option, default_starts))
-    # Without a start token, the end of one text marks the start of the next.
-    start = (*starts, *ends, *stops, 0)[0]
-    return SpecialIds(start, (*ends, *stops, start)[0], stops)
-
-
-def _with_frame(special: SpecialIds, backend: Any) -> SpecialIds:
-    """BERT's config does not name the two tokens that its tokenizer puts around a text."""
-    frame = backend.encode("").ids
-    return SpecialIds(frame[0], frame[-1], (frame[-1],)) if frame else special
 
 
 def _listed_in_settings(settings: Options) -> dict[str, _AddedToken]:
@@ -135,13 +115,13 @@ def _from_sentencepiece(
     return SentencePieceTokenizer(processor, ids, hidden, special)
 
 
-def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, special: SpecialIds) -> Any:
+def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, named: NamedTokens) -> Any:
     library = optional_module("tokenizers")
     if path.name == "vocab.txt":
         return _from_word_pieces(library, path, settings)
     if path.name == "vocab.json":
         model = library.models.BPE.from_file(str(path), str(files.require("merges.txt")))
-        return _from_byte_pairs(library, model, kind, settings, special)
+        return _from_byte_pairs(library, model, kind, settings, named)
     backend = library.Tokenizer.from_file(str(path))
     backend.no_padding()
     backend.no_truncation()
@@ -152,16 +132,16 @@ def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, s
     return backend
 
 
-def _from_byte_pairs(library: Any, model: Any, kind: str, settings: Options, special: SpecialIds) -> Any:
+def _from_byte_pairs(library: Any, model: Any, kind: str, settings: Options, named: NamedTokens) -> Any:
     backend = library.Tokenizer(model)
     backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False))
     backend.decoder = library.decoders.ByteLevel()
-    start = backend.id_to_token(special.start)
-    end = backend.id_to_token(special.end)
-    backend.add_special_tokens([text for text in (start, end) if text])
+    spellings = filter(None, (*named, *USUAL_SPELLINGS))
+    backend.add_special_tokens([text for text in spellings if backend.token_to_id(text) is not None])
     if kind == "roberta":
         backend.add_special_tokens(["<pad>", "<unk>", library.AddedToken("<mask>", lstrip=True, special=True)])
-        backend.post_processor = library.processors.RobertaProcessing((end, special.end), (start, special.start))
+        frame = [(text, backend.token_to_id(text)) for text in (named.end or "</s>", named.start or "<s>")]
+        backend.post_processor = library.processors.RobertaProcessing(*frame)
     else:
         settings.forbid("add_bos_token", "add_eos_token")
     return backend

@@ -10,6 +10,7 @@ import sentencepiece
 
 from attention_jax._io.text import tidy
 from attention_jax._io.tokenizer import SPACE_MARK
+from attention_jax.pretrained.special_tokens import SpecialIds
 
 # A byte-level vocabulary writes a visible Latin-1 byte as itself, and the other bytes as the characters from U+0100 on.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,14 +18,6 @@ _OTHER_BYTES = sorted(set(range(256)) - set(_VISIBLE_BYTES))
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {chr(256 + i): byte for i, byte in enumerate(_OTHER_BYTES)}
 # This token stands for some characters within a word, so it is not set apart like other special tokens.
 _UNKNOWN = "<unk>"
-
-
-class SpecialIds(NamedTuple):
-    """The token that a decoder reads first, the one that ends a text, and all those at which decoding stops."""
-
-    start: int
-    end: int
-    stops: tuple[int, ...]
 
 
 class _Spelling(NamedTuple):

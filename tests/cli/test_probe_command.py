@@ -12,6 +12,7 @@ from attention_jax import probes, report
 from attention_jax.cli.main import main
 from attention_jax.report.head_maps import head_map
 from tests.commands import results_of, tree_of
+from tests.pretrained.availability import require_model
 
 RUN = Path(__file__).parents[1] / "fixtures" / "format_1" / "transformer"
 UNIFORM = "--set=model.attention.normalizer=uniform"
@@ -127,9 +128,9 @@ def test_a_key_that_cannot_apply_is_refused_by_name(key, text, tmp_path, capsys)
 @pytest.mark.long
 def test_the_known_heads_of_gpt2_are_named(tmp_path, capsys):
     """Olsson et al. 2022 and Wang et al. 2022 found them."""
-    pytest.importorskip("tokenizers")
+    model = require_model("openai-community/gpt2")
     (tmp_path / "lines.txt").write_text("A man in a blue shirt is standing on a ladder.\nTwo dogs play in the snow.\n")
-    assert probe("openai-community/gpt2", tmp_path / "lines.txt", tmp_path, "--nogradients") == 0
+    assert probe(model, tmp_path / "lines.txt", tmp_path, "--nogradients") == 0
     named = {line.split()[0]: re.findall(r"(\d+\.\d+) \(", line) for line in capsys.readouterr().out.splitlines()}
     assert named["Previous-token"][0] == "4.11"
     assert {"5.5", "6.9"} <= set(named["Induction"])

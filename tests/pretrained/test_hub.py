@@ -9,6 +9,7 @@ from huggingface_hub import errors
 
 from attention_jax.errors import InputError
 from attention_jax.loading import load
+from tests.pretrained.availability import OPTIONAL, require_model
 from tests.pretrained.folders import GPT2, GPT2_CONFIG, write_model
 
 NAME = "example/tiny"
@@ -48,7 +49,14 @@ def failures(tmp_path, monkeypatch):
 @pytest.mark.parametrize("status", [403, 429, 503, None])
 @pytest.mark.parametrize(
     "filename",
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "added_tokens.json", "model.safetensors"],
+    [
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "generation_config.json",
+        "added_tokens.json",
+        "special_tokens_map.json",
+        "model.safetensors",
+    ],
 )
 def test_a_file_that_the_hub_does_not_answer_for_is_not_taken_as_absent(failures, filename, status):
     failures[filename] = status
@@ -66,3 +74,21 @@ def test_a_broken_link_is_not_taken_as_absent(tmp_path):
     (write_model(tmp_path, GPT2_CONFIG, GPT2) / "tokenizer_config.json").symlink_to(tmp_path / "blob")
     with pytest.raises(InputError, match=r"tokenizer_config\.json is a link to a file that does not exist"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ci", "name", "status", "outcome"),
+    [
+        ("true", NAME, 404, OSError),
+        ("true", OPTIONAL[0], 503, OSError),
+        ("true", OPTIONAL[0], None, OSError),
+        ("true", OPTIONAL[0], 403, pytest.skip.Exception),
+        ("", NAME, None, pytest.skip.Exception),
+    ],
+)
+def test_a_comparison_with_real_weights_is_not_skipped_in_ci(failures, monkeypatch, ci, name, status, outcome):
+    monkeypatch.setenv("CI", ci)
+    failures["config.json"] = status
+    with pytest.raises((OSError, pytest.skip.Exception)) as raised:
+        require_model(name)
+    assert isinstance(raised.value, outcome)

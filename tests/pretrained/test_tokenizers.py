@@ -13,6 +13,7 @@ from attention_jax.loading import load
 from attention_jax.pretrained.files import ModelFiles
 from attention_jax.pretrained.options import Options
 from attention_jax.pretrained.tokenizer_files import read_tokenizer
+from tests.pretrained.availability import require_model
 from tests.pretrained.folders import GPT2, GPT2_CONFIG, T5, T5_CONFIG, write_model
 
 BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -105,9 +106,7 @@ def test_sentinels_follow_the_vocabulary_and_count_down(tmp_path):
 
 @pytest.mark.long
 def test_the_two_files_of_t5_give_the_same_tokens(tmp_path):
-    files = ModelFiles("google-t5/t5-small")
-    if not files.find("spiece.model"):
-        pytest.skip("the hub does not answer")
+    files = ModelFiles(require_model("google-t5/t5-small"))
     (tmp_path / "spiece.model").write_bytes(files.find("spiece.model").read_bytes())
     alone = read(tmp_path, "t5", vocab_size=32_128)
     usual = read(files.name, "t5", vocab_size=32_128)
@@ -161,7 +160,34 @@ def test_word_pieces_are_read_from_vocab_txt(tmp_path):
     ],
 )
 def test_the_generation_config_overrules_the_config(tmp_path, config, generation, start_and_stops):
-    write_model(tmp_path, GPT2_CONFIG, GPT2)
+    """This tokenizer has no special token to offer."""
+    write_model(tmp_path, GPT2_CONFIG, GPT2, words=["<unk>", *"abcdefg"])
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     tokenizer = read(tmp_path, "llama", **config)
     assert (tokenizer.start_id, tokenizer.end_ids) == start_and_stops
+
+
+@pytest.mark.parametrize(
+    ("filename", "names", "start_and_stops"),
+    [
+        ("tokenizer_config.json", {"bos_token": "<go>", "eos_token": "<stop>"}, (3, (4,))),
+        ("special_tokens_map.json", {"bos_token": {"content": "<go>"}}, (3, (5,))),
+        ("tokenizer_config.json", {"bos_token": None}, (5, (5,))),
+    ],
+)
+@pytest.mark.parametrize("stored_in", ["tokenizer.json", "vocab.json"])
+def test_the_tokenizer_overrules_a_config_that_names_ordinary_tokens(
+    tmp_path, stored_in, filename, names, start_and_stops
+):
+    pieces = ["<unk>", "a", "b", "<go>", "<stop>", "<|endoftext|>"]
+    ids = {"bos_token_id": 1, "eos_token_id": 2}
+    write_model(tmp_path, GPT2_CONFIG | ids, GPT2, words=pieces)
+    if stored_in == "vocab.json":
+        (tmp_path / "tokenizer.json").unlink()
+        (tmp_path / "vocab.json").write_text(json.dumps({piece: token for token, piece in enumerate(pieces)}))
+        (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    (tmp_path / "generation_config.json").write_text(json.dumps(ids))
+    (tmp_path / filename).write_text(json.dumps(names))
+    tokenizer = load(tmp_path).tokenizer
+    assert (tokenizer.start_id, tokenizer.end_ids) == start_and_stops
+    assert tokenizer.decode([1]) == "a"
