@@ -13,7 +13,7 @@ from attention_jax.pretrained.files import ModelFiles, read_options
 from attention_jax.pretrained.options import Options
 from attention_jax.pretrained.tensors import Tensors
 from attention_jax.pretrained.tokenizer_files import read_tokenizer
-from attention_jax.pretrained.weights import Blueprint, fill_model
+from attention_jax.pretrained.weights import Blueprint, fill_model, without_absent_output_layer
 
 _ARCHITECTURES = {
     "t5": t5.describe,
@@ -40,14 +40,14 @@ def load(
     files = ModelFiles(name)
     options = read_options(files.require("config.json", hint="; check its name"))
     tensors = Tensors(files)
-    blueprint = _describe(name, options, tensors)
+    blueprint = without_absent_output_layer(_describe(name, options, tensors), tensors)
     config = dataclasses.replace(
         blueprint.config,
         attention=respecify(blueprint.config.attention),
         tie_embeddings="unembedding" not in blueprint.table,
     )
     tokenizer = read_tokenizer(files, options, blueprint.vocab_size)
-    options.warn_of_unknown_keys()
+    options.refuse_unknown_options()
     model = fill_model(name, blueprint._replace(config=config), tensors, dtype)
     return with_tokenizer(model, tokenizer, blueprint.max_length, truncate=False)
 

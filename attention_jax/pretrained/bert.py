@@ -14,7 +14,7 @@ from attention_jax.pretrained.weights import Blueprint, Source, Table, dense_lay
 # Buffers, the heads of other tasks than predicting tokens, and copies of the output layer's parameters.
 _UNUSED = (
     r".*embeddings\.(position|token_type)_ids"
-    r"|((bert\.|roberta\.)?pooler|classifier|qa_outputs|cls\.seq_relationship)\..*"
+    r"|((bert\.|roberta\.)?pooler|cls\.seq_relationship)\..*"
     r"|(cls\.predictions|lm_head)\.(bias|decoder\.weight)"
 )
 _NORMS = {"self_attention_norm": "attention.output.LayerNorm", "mlp_norm": "output.LayerNorm"}

@@ -112,7 +112,8 @@ def _read_window(options: Options, kind: str, layers: int) -> int | None:
 
 
 def _table(config: ModelConfig, tensors: Tensors, biases: _Biases, *, tied: bool) -> Table:
-    prefix = tensors.prefix("model.")
+    # The second is that of a model for answering questions.
+    prefix = tensors.prefix("model.", "transformer.")
     table = token_tables(tensors, [f"{prefix}embed_tokens.weight"], "lm_head.weight", tied=tied)
     table |= norm_layers("decoder.", prefix, {"final_norm": "norm"}, bias=False)
     for block in range(config.decoder_layers):

@@ -1,6 +1,5 @@
-"""The options of a config.json. Each is read, refused, known not to matter, or named in a warning."""
+"""The options of a config.json. Each is read, known not to matter, or refused."""
 
-import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -25,10 +24,16 @@ _NO_EFFECT = re.compile(
     | use_cache | output_.* | return_dict.* | reorder_and_upcast_attn | directionality | tokenizer_class
     | .*_token_id | summary_.* | pooler_.* | id2label | label2id | num_labels | problem_type | finetuning_task
     | task_specific_params | (max|min)_length | do_sample | early_stopping | num_(beam|return).* | temperature
-    | top_[kp] | typical_p | .*_penalty | no_repeat_ngram_size""",
+    | top_[kp] | typical_p | .*_penalty | no_repeat_ngram_size | predict_special_tokens | unsloth_.* | sbert_.*
+    | sentence_transformers""",
     re.VERBOSE,
 )
-_logger = logging.getLogger(__name__)
+# The words from which the options of a Transformer get their names.
+_PART_OF_A_MODEL = re.compile(
+    r"""attn | attention | head | window | mask | causal | softmax | logit | clip | scal | multiplier | rope | rotary
+    | alibi | position | embed | norm | bias | residual | layer | mlp | gate | expert | activation | _act\b | quant""",
+    re.VERBOSE,
+)
 
 
 class Options:
@@ -119,10 +124,12 @@ class Options:
         """Returns the keys that nothing has read, and that are neither null, false nor empty."""
         return [key for key, value in self._values.items() if value and key not in self._read]
 
-    def warn_of_unknown_keys(self) -> None:
-        """Names the keys that are no option of the architecture. Tools leave notes there, so they are not refused."""
-        if unknown := [key for key in self.unread() if not _NO_EFFECT.fullmatch(key)]:
-            _logger.warning("%s has keys that this architecture does not use: %s", self._origin, ", ".join(unknown))
+    def refuse_unknown_options(self) -> None:
+        """Refuses a key that nothing has read if it is a switch, or names a part of a model. Any other is a note."""
+        for key in self.unread():
+            if (self._values[key] is True or _PART_OF_A_MODEL.search(key)) and not _NO_EFFECT.fullmatch(key):
+                advice = "if it changes nothing, delete it in a copy of the model's folder"
+                raise self.refusal(key, f"this architecture has no such option; {advice}")
 
     def _or_default(self, option: str, default: Any) -> Any:
         value = self.get(option)

@@ -13,7 +13,7 @@ _MLPS = (
     | {"gated-gelu": ("gelu_new", True)}
 )
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-_UNUSED = r"(en|de)coder\.embed_tokens\.weight|lm_head\.weight|.*EncDecAttention\.relative_attention_bias\.weight"
+_UNUSED = r".*(en|de)coder\.embed_tokens\.weight|lm_head\.weight|.*EncDecAttention\.relative_attention_bias\.weight"
 
 
 def describe(options: Options, tensors: Tensors) -> Blueprint:
@@ -50,14 +50,15 @@ def describe(options: Options, tensors: Tensors) -> Blueprint:
 
 
 def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> Table:
-    table = token_tables(tensors, _EMBEDDINGS, "lm_head.weight", tied=tied)
+    prefix = tensors.prefix("transformer.")
+    table = token_tables(tensors, [prefix + name for name in _EMBEDDINGS], "lm_head.weight", tied=tied)
     attention = {"query": "q", "key": "k", "value": "v", "out": "o"}
     mlp = {"up": "wi_0", "linear": "wi_1", "down": "wo"} if config.gated_mlp else {"up": "wi", "down": "wo"}
     for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
-        table[f"{stack}.final_norm.scale"] = Source(f"{stack}.final_layer_norm.weight")
+        table[f"{stack}.final_norm.scale"] = Source(f"{prefix}{stack}.final_layer_norm.weight")
         # The first block's table serves all blocks.
         table[f"{stack}.position_table"] = Source(
-            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+            f"{prefix}{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         )
         branches = [("self_attention", "SelfAttention", attention), ("mlp", "DenseReluDense", mlp)]
         if stack == "decoder":
@@ -65,7 +66,7 @@ def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> Table:
         for block in range(layers):
             for index, (branch, stored_branch, projections) in enumerate(branches):
                 ours = f"{stack}.blocks.{block}."
-                theirs = f"{stack}.block.{block}.layer.{index}."
+                theirs = f"{prefix}{stack}.block.{block}.layer.{index}."
                 table |= norm_layers(ours, theirs, {f"{branch}_norm": "layer_norm"}, bias=False)
                 table |= dense_layers(f"{ours}{branch}.", f"{theirs}{stored_branch}.", projections, bias=False)
     return table

@@ -32,9 +32,9 @@ class Tensors:
         with _opened(self._paths[name]) as file:
             return file.get_tensor(name)
 
-    def prefix(self, prefix: str) -> str:
-        """Returns the prefix if the names have it, and else "". A model saved without its head has none."""
-        return prefix if any(name.startswith(prefix) for name in self.names) else ""
+    def prefix(self, *prefixes: str) -> str:
+        """Returns the first of the prefixes that a name has, and else "". A model saved without its head has none."""
+        return next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in self.names)), "")
 
     def first_of(self, *names: str) -> str:
         """Returns the first of the names that is stored or, to be reported as missing, the very first."""

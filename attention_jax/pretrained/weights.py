@@ -1,5 +1,6 @@
 """Tables that say where each of our parameters is stored, and filling a model from one."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +15,11 @@ from attention_jax._io.progress import progress_bar
 from attention_jax.errors import InputError
 from attention_jax.models.sequence_model import named_leaves
 from attention_jax.pretrained.tensors import Tensors
+
+# Layers that read the last hidden states for another task, and so cannot change the attention. A model that has one of
+# the first kind was trained without its output layer. The others, such as a value head, stand beside that.
+_TASK_HEAD = r"(score|classifier|classification_head|qa_outputs)\..*"
+_ANY_HEAD = rf"{_TASK_HEAD}|(?!lm_head)\w+_head\..*"
 
 
 class Source:
@@ -61,6 +67,16 @@ def token_tables(tensors: Tensors, embeddings: Sequence[str], head: str, *, tied
     return table
 
 
+def without_absent_output_layer(blueprint: Blueprint, tensors: Tensors) -> Blueprint:
+    """A classifier's config may call the output layer tied, but its embeddings no longer predict tokens."""
+    if blueprint.config.output_layer != "linear" or tensors.names & {"lm_head.weight", "embed_out.weight"}:
+        return blueprint
+    if "unembedding" not in blueprint.table and not any(re.fullmatch(_TASK_HEAD, name) for name in tensors.names):
+        return blueprint
+    table = {parameter: source for parameter, source in blueprint.table.items() if parameter != "unembedding"}
+    return blueprint._replace(config=dataclasses.replace(blueprint.config, output_layer="none"), table=table)
+
+
 def dense_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool) -> Table:
     """Returns the sources of PyTorch's linear layers, whose kernels are [outputs, inputs].
 
@@ -88,7 +104,8 @@ def fill_model(name: str, blueprint: Blueprint, tensors: Tensors, dtype: str) ->
     used = {stored for source in blueprint.table.values() for stored in source.names}
     if missing := sorted(used - tensors.names):
         raise InputError(f"{name} lacks {len(missing)} tensors that its config needs, such as {missing[0]}")
-    if unexpected := sorted(other for other in tensors.names - used if not re.fullmatch(blueprint.unused, other)):
+    unused = re.compile(f"{blueprint.unused}|{_ANY_HEAD}")
+    if unexpected := sorted(other for other in tensors.names - used if not unused.fullmatch(other)):
         raise InputError(f"{name} has {len(unexpected)} unexpected tensors, such as {unexpected[0]}")
     empty = nnx.eval_shape(lambda: models.build(blueprint.config, vocab_size=blueprint.vocab_size))
     wanted = named_leaves(empty)

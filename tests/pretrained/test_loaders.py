@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
-from attention_jax import probes
+from attention_jax import analysis, probes
 from attention_jax.errors import InputError
 from attention_jax.loading import load
 from attention_jax.nn import Sequences
@@ -90,6 +90,29 @@ def test_a_head_of_its_own_is_used(tmp_path, tied):
     assert_rows_match(logits(load(folder).model, None, Sequences.pad(INPUTS)), expected)
 
 
+@pytest.mark.parametrize(("tied", "head"), [(True, "score"), (True, "qa_outputs"), (False, "score"), (False, None)])
+def test_a_decoder_without_its_output_layer_is_probed_and_traced_but_predicts_nothing(tmp_path, tied, head):
+    (expected,) = analysis.trace(load(write_model(tmp_path, GPT2_CONFIG, GPT2)), ["c a h e"])
+    tensors = {f"transformer.{name}": x for name, x in GPT2.items()}
+    tensors |= {f"{head}.weight": np.ones((2, reference.WIDTH), np.float32)} if head else {}
+    loaded = load(write_model(tmp_path, GPT2_CONFIG | {"tie_word_embeddings": tied}, tensors))
+    (trace,) = analysis.trace(loaded, ["c a h e"])
+    assert_array_equal(trace.maps["decoder"], expected.maps["decoder"])
+    found = probes.probe_text(loaded, ["c a h e"])
+    assert "no output layer" in found["loss"]["description"]
+    largest = expected.maps["decoder"][0, :, 1:].max(axis=-1).mean(axis=-1)
+    assert_allclose(found["sites"]["decoder.blocks.0.self_attention"]["max_weight"], largest, rtol=1e-5)
+    for predict in (loaded.score, loaded.complete, lambda _: analysis.importance(loaded.model, trace)):
+        with pytest.raises(InputError, match="no output layer"):
+            predict(["c a"])
+
+
+def test_a_value_head_leaves_the_output_layer_in_place(tmp_path):
+    folder = write_model(tmp_path, GPT2_CONFIG, GPT2 | {"v_head.summary.weight": np.ones((1, reference.WIDTH))})
+    expected = [reference.gpt2_logits(GPT2, ids) for ids in INPUTS]
+    assert_rows_match(logits(load(folder).model, None, Sequences.pad(INPUTS)), expected)
+
+
 def test_decoding_stops_at_any_end_token_of_the_generation_config(tmp_path):
     write_model(tmp_path, GPT2_CONFIG, GPT2)
     first = int(reference.gpt2_logits(GPT2, [5, 3, 10, 7])[-1].argmax())
@@ -159,7 +182,6 @@ def test_a_model_in_shards_equals_the_model_in_one_file(tmp_path):
         (GPT2_CONFIG, GPT2 | {"ln_f.bias": np.zeros(16, np.int8)}, r"ln_f\.bias gives int8\[16\]"),
         (T5_CONFIG | {"feed_forward_proj": "mish"}, T5, "feed_forward_proj = 'mish'"),
         (T5_CONFIG | {"is_encoder_decoder": False}, T5, "is_encoder_decoder = False"),
-        (T5_CONFIG | {"tie_word_embeddings": False}, T5, r"lacks 1 tensors.*lm_head\.weight"),
         (T5_CONFIG | {"dense_act_fn": "mish"}, T5, "dense_act_fn = 'mish'"),
         (T5_CONFIG, T5 | {T5_COPIES[1]: -T5["shared.weight"]}, r"shared\.weight and decoder\.embed_tokens.* differ"),
         (T5_CONFIG, FLAN, r"lacks 5 tensors.*DenseReluDense\.wi\.weight"),

@@ -47,9 +47,16 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, kind, op
         load(tmp_path)
 
 
-def test_a_key_that_the_architecture_does_not_have_is_named_in_a_warning(tmp_path, caplog):
-    load(write_model(tmp_path, GPT2_CONFIG | {"trained_by": "me", "attn_pdrop": 0.1, "alibi": False}, GPT2))
-    assert [message.split(": ")[-1] for message in caplog.messages] == ["trained_by"]
+@pytest.mark.parametrize("option", [{"attn_logit_softcapping": 50}, {"norm_type": "rms"}, {"use_new_trick": True}])
+def test_a_key_that_could_change_the_computation_is_refused(tmp_path, option):
+    with pytest.raises(InputError, match=f"has {min(option)} = .*no such option"):
+        load(write_model(tmp_path, GPT2_CONFIG | option, GPT2))
+
+
+def test_a_note_changes_nothing(tmp_path):
+    plain = load(write_model(tmp_path, GPT2_CONFIG, GPT2)).model.config
+    notes = {"trained_by": "me", "steps": 1000, "attn_pdrop": 0.1, "alibi": False, "predict_special_tokens": True}
+    assert load(write_model(tmp_path, GPT2_CONFIG | notes, GPT2)).model.config == plain
 
 
 def test_an_option_may_have_its_common_name(tmp_path):

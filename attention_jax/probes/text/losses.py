@@ -45,7 +45,7 @@ def choose_loss(
     if not is_wanted:
         return Loss(None, "Gradients were not asked for.")
     if not config.has_output_layer:
-        return Loss(None, "This encoder has no output layer, so it has no loss and no gradients.")
+        return Loss(None, "This model has no output layer, so it has no loss and no gradients.")
     if config.is_encoder_only:
         specials = SpecialTokens.of(loaded.tokenizer)
         if (mask_id := _mask_id(loaded.tokenizer, specials)) is None:
