@@ -13,6 +13,7 @@ from jaxtyping import Float
 from attention_jax._io.progress import progress_bar
 from attention_jax.analysis.interventions import log_probabilities, total_variation
 from attention_jax.analysis.tracing import Trace
+from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
@@ -25,6 +26,7 @@ _LEARNING_RATE = 0.1
 _CHANGE_PENALTY = 20.0
 
 
+@full_precision()
 def importance(
     model: SequenceModel, trace: Trace, *, layer: int | None = -1, head: int | None = None
 ) -> dict[str, Float[np.ndarray, "..."]]:
@@ -64,6 +66,7 @@ def importance(
     return result
 
 
+@full_precision()
 def adversarial_weights(
     model: SequenceModel, trace: Trace, site: str, *, tolerance: float = 0.05, steps: int = 200, seed: int = 0
 ) -> dict[str, Float[np.ndarray, "..."]]:

@@ -17,6 +17,7 @@ from jaxtyping import Shaped
 
 from attention_jax import normalizers
 from attention_jax.analysis.tracing import Trace
+from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
@@ -66,6 +67,7 @@ def intervene(model: SequenceModel, heads: Heads, change: str, *, seed: int = 0)
     return with_edits(model, edits)
 
 
+@full_precision()
 def intervention_effect(
     model: SequenceModel, trace: Trace, heads: Heads, change: str, *, seed: int = 0
 ) -> dict[str, Shaped[np.ndarray, " T"]]:

@@ -49,13 +49,15 @@ def find_sinks(weights: Real[AnyArray, "*B T S"], *, factor: float = 2.0) -> lis
     return [int(key) for key in np.argsort(-shares, kind="stable") if shares[key] >= factor]
 
 
-def sink_mass(weights: Real[AnyArray, "*B T S"], keys: Sequence[int], *, first_query: int = 0) -> Float[AnyArray, "*B"]:
+def sink_mass(
+    weights: Real[AnyArray, "*B T S"], keys: Sequence[int], *, first_query: int | None = None
+) -> Float[AnyArray, "*B"]:
     """Sums the weight on a set of keys, and averages it over the queries.
 
     Args:
         weights: The maps, with any leading axes, such as layers and heads.
         keys: The keys' indices, such as those from `find_sinks`. Negative ones count from the end.
-        first_query: Earlier queries are left out. For a causal map pass 1, since query 0 can see only key 0.
+        first_query: Earlier queries are left out. By default only query 0 of a causal map is, since it has no choice.
 
     Returns:
         The mean weight in each map, as a NumPy array, or as a NumPy scalar for a single map.
@@ -67,6 +69,8 @@ def sink_mass(weights: Real[AnyArray, "*B T S"], keys: Sequence[int], *, first_q
     chosen = np.zeros(weights.shape[-1], bool)
     if any(not -len(chosen) <= key < len(chosen) for key in keys):
         raise ValueError(f"keys are {list(keys)}, but there are only {len(chosen)}")
+    if first_query is None:
+        first_query = int(is_causal(weights))
     if first_query and not 0 < first_query < weights.shape[-2]:
         raise ValueError(f"first_query is {first_query}, but the queries are 0 to {weights.shape[-2] - 1}")
     chosen[list(keys)] = True

@@ -15,6 +15,7 @@ from jaxtyping import Float, Real
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
 from attention_jax.decoding import Encoder, Translator
+from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
@@ -113,6 +114,7 @@ class Trace:
         return source, inputs
 
 
+@full_precision()
 def trace(
     translator: Translator | Encoder,
     sources: Sequence[str],

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding import beam, pool
-from attention_jax.decoding.lengths import CHARACTERS_PER_TOKEN, encode_start
+from attention_jax.decoding.lengths import CHARACTERS_PER_TOKEN, encode_whole
 from attention_jax.decoding.sampling import Sampler
 from attention_jax.errors import InputError
 
@@ -25,7 +25,7 @@ class Context(NamedTuple):
 def encode_prompt(tokenizer: Tokenizer, prompt: str, context: Context, line: int) -> list[int]:
     """Returns ids that leave room to write. An empty prompt is the start of a text."""
     if not context.slides:
-        ids = encode_start(tokenizer, prompt, context.length, truncate=False, line=line)
+        ids = encode_whole(tokenizer, prompt, context.length, line=line)
         if len(ids) == context.length:
             raise InputError(f"line {line} fills the model's limit of {context.length} tokens, leaving none to write")
         return ids or [tokenizer.start_id]

@@ -3,7 +3,7 @@
 import dataclasses
 
 from attention_jax._io.tokenizer import Tokenizer
-from attention_jax.decoding.lengths import encode_start
+from attention_jax.decoding.lengths import encode_whole
 from attention_jax.models import SequenceModel
 
 
@@ -15,22 +15,20 @@ class Encoder:
         model: Runs as `model.features(source, None)`.
         tokenizer: Turns text into the model's tokens, and back.
         max_length: The most tokens in a text.
-        truncate: Cut a longer text and warn, in place of raising.
     """
 
     model: SequenceModel
     tokenizer: Tokenizer
     max_length: int
-    truncate: bool = True
 
     def encode(self, sentence: str, *, line: int = 1) -> list[int]:
-        """Tokenizes a text. One over `max_length` is cut or refused, as `truncate` says.
+        """Tokenizes a text. One over `max_length` is refused.
 
         Args:
             sentence: The text.
-            line: The line number to name in a warning or an error.
+            line: The line number to name in an error.
 
         Returns:
             The ids that the model reads, with its special tokens.
         """
-        return encode_start(self.tokenizer, sentence, self.max_length, truncate=self.truncate, line=line)
+        return encode_whole(self.tokenizer, sentence, self.max_length, line=line)

@@ -12,7 +12,7 @@ def with_tokenizer(
 ) -> Translator | Encoder:
     """Returns an `Encoder` for an encoder alone, a `LanguageModel` for a decoder alone, and else a `Translator`."""
     if model.config.is_encoder_only:
-        return Encoder(model, tokenizer, max_length, truncate)
+        return Encoder(model, tokenizer, max_length)
     if model.config.is_decoder_only:
         return LanguageModel(model, tokenizer, max_length, truncate)
     return Translator(model, tokenizer, max_length, truncate)

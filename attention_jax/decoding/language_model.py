@@ -1,12 +1,12 @@
 """A decoder alone, with its tokenizer: it continues prompts, and scores text."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from attention_jax.decoding import scoring
 from attention_jax.decoding.continuation import continue_prompts
-from attention_jax.decoding.long_texts import ids_to_predict
+from attention_jax.decoding.lengths import check_context
+from attention_jax.decoding.long_texts import ids_to_predict, starts_every_window
 from attention_jax.decoding.sampling import Sampler
 from attention_jax.decoding.translator import Translator, check_request
 from attention_jax.errors import InputError
@@ -14,7 +14,6 @@ from attention_jax.errors import InputError
 _MAX_SAMPLES = 100_000
 # Some models allow over 100,000 tokens, and attention over a window that long would take most of the time.
 _LONGEST_DEFAULT_CONTEXT = 8192
-_logger = logging.getLogger(__name__)
 
 
 class LanguageModel(Translator):
@@ -108,13 +107,14 @@ class LanguageModel(Translator):
 
         The model reads its start token and then the text, in windows of `context` tokens that begin `stride` apart.
         Each of the text's tokens is predicted once, in the first window that reaches it, from the tokens before it
-        in that window. With the defaults, a run's validation text gets the loss that training reported.
+        in that window. If a pretrained model's tokenizer adds a start token to every text, every window begins with
+        it. With the defaults, a run's validation text gets the loss that training reported.
 
         Args:
             text: One stream, with its line breaks; or a list of documents, each of which is read alone. A model that
                 was trained here on documents also predicts the end token of each one in a list.
             context: The tokens in a window; by default `max_length`, up to 8,192. A longer one tests how the model
-                extrapolates, and is refused if its positions are learned.
+                extrapolates. It may be up to 262,144, unless the positions are learned.
             stride: At most `context`, which is the default. Every token after the first window is predicted from
                 more than `context` - `stride` tokens, and the time grows as `context` / `stride`.
 
@@ -124,25 +124,19 @@ class LanguageModel(Translator):
         """
         context = min(self.max_length, _LONGEST_DEFAULT_CONTEXT) if context is None else context
         stride = context if stride is None else stride
-        self._check_windows(context, stride)
+        check_context(self.model.config, self.max_length, context)
+        if not 1 <= stride <= context:
+            raise InputError(f"stride must be from 1 to the context, {context}, got {stride}")
         texts = [text] if isinstance(text, str) else list(text)
         encoded = [ids_to_predict(self.tokenizer, each, is_document=not isinstance(text, str)) for each in texts]
         tokens = sum(len(ids) - 1 for ids in encoded)
         if not tokens or not any(texts):
             raise InputError("the text is empty, so there is nothing to score")
-        loss = scoring.mean_loss(self.model, encoded, context, stride)
+        loss = scoring.mean_loss(
+            self.model, encoded, context, stride, repeats_start=starts_every_window(self.tokenizer)
+        )
         other_units = scoring.in_other_units(loss, tokens, texts)
         return {"loss": loss, **other_units, "tokens": tokens, "context": context, "stride": stride}
-
-    def _check_windows(self, context: int, stride: int) -> None:
-        if context < 1:
-            raise InputError(f"context must be at least 1, got {context}")
-        if not 1 <= stride <= context:
-            raise InputError(f"stride must be from 1 to the context, {context}, got {stride}")
-        if context > self.max_length:
-            if self.model.config.positions == "learned":
-                raise InputError(f"context is {context}, but the model has learned only {self.max_length} positions")
-            _logger.warning("The context, %d, is longer than the model's own, %d", context, self.max_length)
 
     def _encode_prompts(self, prompts: Sequence[str], prefix: str, lines: Sequence[int] | None) -> list[list[int]]:
         numbered = zip(prompts, lines or range(1, len(prompts) + 1), strict=True)

@@ -7,6 +7,7 @@ import numpy as np
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text_tokenizers import DocumentTokenizer, TextTokenizer
 from attention_jax._io.tokenizer import Tokenizer
+from attention_jax.decoding.special_tokens import SpecialTokens
 
 # A pretrained tokenizer can take hundreds of bytes for each character, so it is given about this many at a time.
 _CHUNK_CHARACTERS = 2**16
@@ -22,16 +23,17 @@ def ids_to_predict(tokenizer: Tokenizer, text: str, *, is_document: bool) -> np.
     if isinstance(tokenizer, TextTokenizer):
         end = [tokenizer.end_id] if is_document and isinstance(tokenizer, DocumentTokenizer) else []
         return _joined([tokenizer.start_id], tokenizer.text_ids(text), end)
-    # What a tokenizer gives for no text is the special tokens that it puts around every text.
-    specials, example = tokenizer.encode(["", "a"])
-    leading = next((index for index, token in enumerate(specials) if token != example[index]), len(specials))
-    trailing = len(specials) - leading
+    specials = SpecialTokens.of(tokenizer)
 
     def encode(part: str) -> list[int]:
-        (ids,) = tokenizer.encode([part])
-        return ids[leading : len(ids) - trailing]
+        return specials.within(np.array(tokenizer.encode([part])[0])).tolist()
 
-    return _joined([specials[0] if leading else tokenizer.start_id], *_in_chunks(encode, text))
+    return _joined(specials.opening[:1] or [tokenizer.start_id], *_in_chunks(encode, text))
+
+
+def starts_every_window(tokenizer: Tokenizer) -> bool:
+    """Whether the model always had its start token in view. One that was trained here had it only at a text's start."""
+    return not isinstance(tokenizer, TextTokenizer) and bool(SpecialTokens.of(tokenizer).opening)
 
 
 def _joined(*parts: list[int] | np.ndarray) -> np.ndarray:

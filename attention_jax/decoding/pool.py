@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from attention_jax.decoding import beam
+from attention_jax.decoding.precision import full_precision
 from attention_jax.decoding.sampling import Sampler
 from attention_jax.nn import Sequences
 
@@ -46,6 +47,7 @@ class Hypothesis(NamedTuple):
     score: float
 
 
+@full_precision()
 def search(
     model: beam.Decodable,
     jobs: Sequence[Job],

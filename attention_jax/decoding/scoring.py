@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from attention_jax._io.progress import progress_bar
+from attention_jax.decoding.precision import full_precision
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
 
@@ -20,22 +21,29 @@ _WIDTH_STEP = 64
 
 
 class _Window(NamedTuple):
-    """The tokens that the model reads and those that follow each. Only the last `scored` predictions count."""
+    """The model reads `first` and then all the targets but the last. Only the last `scored` predictions count."""
 
-    inputs: np.ndarray
+    first: int
     targets: np.ndarray
     scored: int
 
 
-def mean_loss(model: SequenceModel, encoded: Sequence[np.ndarray], context: int, stride: int) -> float:
-    """Returns the mean negative log-probability of all the tokens but each text's first."""
-    windows = [window for ids in encoded for window in _windows(ids, context, stride)]
+@full_precision()
+def mean_loss(
+    model: SequenceModel, encoded: Sequence[np.ndarray], context: int, stride: int, *, repeats_start: bool
+) -> float:
+    """Returns the mean negative log-probability of all the tokens but each text's first.
+
+    With `repeats_start`, that first token takes the first place of every window.
+    """
+    windows = [window for ids in encoded for window in _windows(ids, context, stride, repeats_start)]
     tokens = sum(window.scored for window in windows)
     total = 0.0
     with progress_bar("Scoring", tokens, "token") as bar:
         for batch, width in _batches(windows, context):
-            inputs = Sequences.pad([window.inputs for window in batch], width)
             targets = Sequences.pad([window.targets for window in batch], width)
+            first = np.array([[window.first] for window in batch], np.int32)
+            inputs = targets._replace(ids=np.concatenate([first, targets.ids[:, :-1]], axis=1))
             losses = np.asarray(_token_losses(model, inputs, targets.ids), np.float64)
             for row, window in zip(losses, batch, strict=True):
                 length = len(window.targets)
@@ -57,25 +65,25 @@ def in_other_units(loss: float, tokens: int, texts: Sequence[str]) -> dict[str, 
     }
 
 
-def _windows(ids: np.ndarray, context: int, stride: int) -> Iterator[_Window]:
+def _windows(ids: np.ndarray, context: int, stride: int, repeats_start: bool) -> Iterator[_Window]:
     """Yields windows that begin `stride` apart. Each scores the tokens that no earlier one has."""
     done = 0
     start = 0
     while done < len(ids) - 1:
         stop = min(start + context, len(ids) - 1)
-        yield _Window(ids[start:stop], ids[start + 1 : stop + 1], stop - done)
+        yield _Window(ids[0 if repeats_start else start], ids[start + 1 : stop + 1], stop - done)
         done = stop
         start += stride
 
 
 def _batches(windows: list[_Window], context: int) -> Iterator[tuple[list[_Window], int]]:
     """Yields the windows in batches, longest first, each with its width. A new shape is at most half as wide."""
-    windows = sorted(windows, key=lambda window: -len(window.inputs))
-    empty = _Window(np.zeros(0, np.int32), np.zeros(0, np.int32), 0)
+    windows = sorted(windows, key=lambda window: -len(window.targets))
+    empty = _Window(0, np.zeros(0, np.int32), 0)
     width = 0
     start = 0
     while start < len(windows):
-        needed = min(context, math.ceil(len(windows[start].inputs) / _WIDTH_STEP) * _WIDTH_STEP)
+        needed = min(context, math.ceil(len(windows[start].targets) / _WIDTH_STEP) * _WIDTH_STEP)
         if not width or needed <= width // 2:
             width = needed
             rows = min(max(1, _TOKENS_PER_BATCH // width), len(windows) - start)

@@ -1,7 +1,6 @@
 """A model with its tokenizer: text in, text out."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +10,14 @@ from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding import beam as beam_search
 from attention_jax.decoding import pool
 from attention_jax.decoding.continuation import Context, continue_prompts, encode_prompt
-from attention_jax.decoding.lengths import encode_start
+from attention_jax.decoding.lengths import encode_whole
 from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
 
 MAX_BEAM = 256
+_MAX_TOKENS = 1_000_000
+# A greater power of a long text's length would overflow.
+_MAX_LENGTH_PENALTY = 5
 
 
 class Translation(NamedTuple):
@@ -43,7 +45,7 @@ class Translator:
         model: Predicts the tokens.
         tokenizer: Turns text into the model's tokens, and back.
         max_length: The most tokens in a source, and in an output.
-        truncate: Cut a longer source and warn, in place of raising.
+        truncate: A decoder alone drops the oldest tokens when it has more, in place of refusing or stopping.
     """
 
     model: SequenceModel
@@ -118,24 +120,24 @@ class Translator:
         return results
 
     def encode(self, sentence: str, *, line: int = 1) -> list[int]:
-        """Tokenizes a source. One over `max_length` is cut or refused, as `truncate` says.
+        """Tokenizes a source. One over `max_length` is refused.
 
         Args:
             sentence: The source.
-            line: The line number to name in a warning or an error.
+            line: The line number to name in an error.
 
         Returns:
             The ids that the model reads.
         """
-        return encode_start(self.tokenizer, sentence, self.max_length, truncate=self.truncate, line=line)
+        return encode_whole(self.tokenizer, sentence, self.max_length, line=line)
 
     def _settings(self, beam: int, n: int, length_penalty: float) -> beam_search.Settings:
         if not 1 <= beam <= MAX_BEAM:
             raise InputError(f"beam must be from 1 to {MAX_BEAM}, got {beam}")
         if not 1 <= n <= beam:
             raise InputError(f"n_best must be from 1 to the beam, {beam}, got {n}")
-        if not 0 <= length_penalty < math.inf:
-            raise InputError(f"length_penalty must be at least 0, got {length_penalty}")
+        if not 0 <= length_penalty <= _MAX_LENGTH_PENALTY:
+            raise InputError(f"length_penalty must be from 0 to {_MAX_LENGTH_PENALTY}, got {length_penalty}")
         end_ids = getattr(self.tokenizer, "end_ids", [self.tokenizer.end_id])
         return beam_search.Settings(beam, n, float(length_penalty), tuple(sorted(set(map(int, end_ids)))))
 
@@ -160,5 +162,5 @@ class Translator:
 def check_request(sentences: Sequence[str], max_tokens: int | None) -> None:
     if isinstance(sentences, str):
         raise TypeError("sentences is one string but must be a list of them")
-    if max_tokens is not None and max_tokens < 1:
-        raise InputError(f"max_tokens must be at least 1, got {max_tokens}")
+    if max_tokens is not None and not 1 <= max_tokens <= _MAX_TOKENS:
+        raise InputError(f"max_tokens must be from 1 to {_MAX_TOKENS:,}, got {max_tokens}")

@@ -1,6 +1,6 @@
 """Which tokens start and end a text.
 
-A config.json often keeps the ids of another model's vocabulary, where they are ordinary tokens. So the tokenizer decides.
+The tokenizer decides, since a config.json often keeps the ids of another vocabulary, which here are ordinary tokens.
 """
 
 from typing import Any, NamedTuple

@@ -39,6 +39,12 @@ def test_a_trace_past_the_limit_is_refused(translator, monkeypatch):
         analysis.trace(translator, ["the dog sees a cat behind the house ."])
 
 
+@pytest.mark.parametrize(("source", "target"), [("the " * 400, "le"), ("the", "le " * 400)])
+def test_a_text_over_the_models_length_is_refused_and_not_cut(translator, source, target):
+    with pytest.raises(InputError, match="longer than the model's limit of 256 tokens"):
+        analysis.trace(translator, [source], [target])
+
+
 def test_a_sink_is_found_and_a_sharp_diagonal_is_not_one():
     weights = np.tile(0.5 * np.eye(8) + 0.5 * np.eye(8)[5], (2, 3, 1, 1))
     assert analysis.find_sinks(weights) == [5]
@@ -65,10 +71,10 @@ def test_uniform_recent_and_previous_token_heads_have_no_sink(length):
         assert analysis.find_sinks(causal_map(scores)) == []
 
 
-def test_sink_mass_can_leave_out_the_query_that_has_no_choice():
+def test_sink_mass_leaves_out_the_query_that_has_no_choice():
     uniform = causal_map(np.ones((13, 13)))
-    assert analysis.sink_mass(uniform, [0]) == pytest.approx(0.2446, abs=1e-4)
-    assert analysis.sink_mass(uniform, [0], first_query=1) == pytest.approx(np.mean(1 / np.arange(2, 14)))
+    assert analysis.sink_mass(uniform, [0], first_query=0) == pytest.approx(0.2446, abs=1e-4)
+    assert analysis.sink_mass(uniform, [0]) == pytest.approx(np.mean(1 / np.arange(2, 14)))
     with pytest.raises(ValueError, match="first_query is 13"):
         analysis.sink_mass(uniform, [0], first_query=13)
 

@@ -117,6 +117,8 @@ def test_each_token_is_scored_once_from_its_own_window(loaded, context, stride, 
         ("sample", ["a"], {"seed": -1}, "seed must be"),
         ("sample", ["a"], {"samples": 10**9}, "samples must be"),
         ("complete", ["a"], {"max_tokens": 0}, "max_tokens must be"),
+        ("sample", ["a"], {"max_tokens": 10**9}, "max_tokens must be from 1 to 1,000,000"),
+        ("complete", ["a"], {"length_penalty": 1e9}, "length_penalty must be from 0 to 5"),
     ],
 )
 def test_a_bad_request_names_its_cause(loaded, method, text, options, cause):

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import tokenizers
+from scipy.special import log_softmax
 
 from attention_jax.decoding import long_texts
 from attention_jax.loading import load
+from tests.pretrained import reference
+from tests.pretrained.folders import GPT2, GPT2_CONFIG, write_model
 
 WORDS = ["the", " sea", " ", "   ", "\n", "\n\n", "'s", "1234567", "猫", "…", " Łódź", "=" * 40, "\t", "."]
 TEXT = "".join(np.random.default_rng(0).choice(WORDS, 3000))
@@ -35,6 +38,22 @@ def test_chunks_give_the_tokens_of_the_whole_text_after_one_start_token(splitter
     specials = [("<s>", 0), ("</s>", 1)]
     backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=specials)
     assert long_texts.ids_to_predict(Wrapped(backend), TEXT, is_document=False).tolist() == expected
+
+
+@pytest.mark.parametrize("stride", [8, 3])
+def test_every_window_begins_with_the_start_token_that_the_tokenizer_adds(tmp_path, stride):
+    path = str(write_model(tmp_path, GPT2_CONFIG, GPT2) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    text = " ".join("the black jacket fell on a big pond")
+    ids = backend.encode(text).ids
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<pad> $A", special_tokens=[("<pad>", 0)])
+    backend.save(path)
+    nats = []
+    for index, token in enumerate(ids):
+        start = next(start for start in range(0, len(ids), stride) if index < start + 8)
+        nats.append(-log_softmax(reference.gpt2_logits(GPT2, [0, *ids[start:index]])[-1])[token])
+    scores = load(tmp_path).score(text, context=8, stride=stride)
+    assert (scores["tokens"], scores["loss"]) == (len(ids), pytest.approx(np.mean(nats), rel=1e-6))
 
 
 @pytest.mark.long

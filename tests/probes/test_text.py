@@ -9,6 +9,7 @@ import pytest
 
 from attention_jax import models, probes
 from attention_jax.decoding.kinds import with_tokenizer
+from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request
@@ -128,7 +129,7 @@ def test_a_long_line_is_read_in_pieces(decoder, caplog):
 
 
 def test_each_piece_has_the_special_tokens():
-    specials = examples.SpecialTokens.of(Letters((2,), (1,)))
+    specials = SpecialTokens.of(Letters((2,), (1,)))
     pieces = specials.pieces(np.array([2, 10, 11, 12, 1]), 4)
     assert [piece.tolist() for piece in pieces] == [[2, 10, 11, 1], [2, 12, 1]]
 
@@ -234,5 +235,9 @@ def test_bad_arguments_are_refused(decoder, monkeypatch):
     ):
         with pytest.raises(InputError, match=message):
             probes.probe_text(loaded, lines, references)
+    short = dataclasses.replace(translator, max_length=4)
+    for line, reference, what in (("abcd", "a", "line 1"), ("a", "abcd", "the reference of line 1")):
+        with pytest.raises(InputError, match=f"^{what} is longer than the model's limit of 4"):
+            probes.probe_text(short, [line], [reference])
     with pytest.raises(TypeError, match="lists of strings"):
         probes.probe_text(decoder, "a line")

@@ -13,6 +13,7 @@ import jax
 
 from attention_jax._io.progress import progress_bar
 from attention_jax.decoding.encoder import Encoder
+from attention_jax.decoding.precision import full_precision
 from attention_jax.decoding.translator import Translator
 from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
@@ -26,6 +27,7 @@ _CPU_BATCH_TOKENS = 512
 _ACCELERATOR_BATCH_TOKENS = 8192
 
 
+@full_precision()
 def probe_text(
     loaded: Translator | Encoder,
     lines: Sequence[str],
@@ -37,8 +39,8 @@ def probe_text(
 ) -> dict[str, Any]:
     """Measures every head of a loaded model over lines of text, in memory linear in their length.
 
-    Each line that is not blank is an example. One that is over the model's length is read in several pieces, or cut if
-    the model translates, and a warning says so.
+    Each line that is not blank is an example. One that is over the model's length is read in several pieces, or
+    refused if the model translates. Matrix products have full precision on any device.
 
     Args:
         loaded: The model and its tokenizer, as `attention_jax.loading.load` returns them.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
 from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.encoder import Encoder
+from attention_jax.decoding.lengths import too_long
+from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.errors import InputError
 from attention_jax.probes.findings import counted
@@ -56,40 +58,6 @@ class Counts:
     long_lines_note: str | None
 
 
-class SpecialTokens(NamedTuple):
-    """The ids that a tokenizer puts before and after every text."""
-
-    opening: list[int]
-    closing: list[int]
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "SpecialTokens":
-        empty, letter = tokenizer.encode(["", "a"])
-        shared = next((i for i, (x, y) in enumerate(zip(empty, letter, strict=False)) if x != y), len(empty))
-        return cls(empty[:shared], empty[shared:])
-
-    @property
-    def size(self) -> int:
-        return len(self.opening) + len(self.closing)
-
-    def around(self, body: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.opening, body, self.closing]).astype(np.int32)
-
-    def within(self, ids: np.ndarray) -> np.ndarray:
-        """Returns the text's own tokens, as a view of `ids`."""
-        return ids[len(self.opening) : len(ids) - len(self.closing)]
-
-    def pieces(self, ids: np.ndarray, max_length: int) -> Iterator[np.ndarray]:
-        """Yields consecutive parts of at most `max_length` tokens, each with special tokens of its own."""
-        if len(ids) <= max_length:
-            yield ids
-            return
-        body = self.within(ids)
-        room = max(max_length - self.size, 1)
-        for start in range(0, len(body), room):
-            yield self.around(body[start : start + room])
-
-
 def read_examples(
     loaded: Translator | Encoder, lines: Sequence[str], references: Sequence[str] | None, prefix: str
 ) -> tuple[list[Example], Counts]:
@@ -103,22 +71,22 @@ def read_examples(
         raise InputError("the text has only blank lines, so there is nothing to probe")
     limit = loaded.max_length
     specials = SpecialTokens.of(loaded.tokenizer)
-    too_long = {number for number, ids in encoded.items() if len(ids) > limit}
+    long_lines = [number for number, ids in encoded.items() if len(ids) > limit]
     if translates:
         assert isinstance(loaded, Translator)
+        if long_lines:
+            raise too_long(f"line {long_lines[0]}", limit)
         targets = _targets(loaded, texts, references)
-        too_long |= {number for number, ids in targets.items() if len(ids) > limit}
-        pairs = ([next(specials.pieces(side[number], limit)) for side in (encoded, targets)] for number in texts)
-        examples = [_of_pair(source, target, loaded.tokenizer.start_id) for source, target in pairs]
+        examples = [_of_pair(encoded[number], targets[number], loaded.tokenizer.start_id) for number in texts]
     else:
         pieces = (piece for ids in encoded.values() if len(ids) for piece in specials.pieces(ids, limit))
         examples = [_of_one_text(piece, is_decoder=config.is_decoder_only) for piece in pieces]
-    note = _long_lines_note(too_long, limit, is_cut=translates)
+    note = _long_lines_note(long_lines, limit)
     if note:
         _logger.warning("%s", note)
     tokens = sum(len(example.labels if example.source is None else example.source) for example in examples)
     target_tokens = sum(len(example.labels) for example in examples) if translates else 0
-    return examples, Counts(len(texts), tokens, target_tokens, limit, len(too_long), note)
+    return examples, Counts(len(texts), tokens, target_tokens, limit, len(long_lines), note)
 
 
 def _check_arguments(lines: Sequence[str], references: Sequence[str] | None, translates: bool) -> None:
@@ -149,11 +117,14 @@ def _encode(tokenizer: Tokenizer, texts: dict[int, str]) -> dict[int, np.ndarray
 
 
 def _targets(translator: Translator, texts: dict[int, str], references: Sequence[str] | None) -> dict[int, np.ndarray]:
-    if references is not None:
-        return _encode(translator.tokenizer, {number: references[number - 1] for number in texts})
-    cutting = dataclasses.replace(translator, truncate=True)
-    found = cutting.n_best(list(texts.values()), 1, beam=1, line_numbers=list(texts))
-    return {number: np.array(best.ids, np.int32) for number, (best,) in zip(texts, found, strict=True)}
+    if references is None:
+        found = translator.n_best(list(texts.values()), 1, beam=1, line_numbers=list(texts))
+        return {number: np.array(best.ids, np.int32) for number, (best,) in zip(texts, found, strict=True)}
+    targets = _encode(translator.tokenizer, {number: references[number - 1] for number in texts})
+    for number, ids in targets.items():
+        if len(ids) > translator.max_length:
+            raise too_long(f"the reference of line {number}", translator.max_length)
+    return targets
 
 
 def _of_pair(source: np.ndarray, target: np.ndarray, start_id: int) -> Example:
@@ -168,13 +139,11 @@ def _of_one_text(ids: np.ndarray, *, is_decoder: bool) -> Example:
     return Example(None, ids, labels)
 
 
-def _long_lines_note(numbers: set[int], limit: int, *, is_cut: bool) -> str | None:
+def _long_lines_note(numbers: list[int], limit: int) -> str | None:
     if not numbers:
         return None
     which = f"Line {min(numbers)} is"
     if len(numbers) > 1:
         which = f"{counted(len(numbers), 'line')}, from line {min(numbers)} on, are"
     rule = "Such a line is read in consecutive pieces, which do not see each other."
-    if is_cut:
-        rule = "Of such a line or its reference, only the start is read."
     return f"{which} over the model's limit of {limit:,} tokens. {rule}"

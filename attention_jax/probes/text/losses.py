@@ -12,9 +12,10 @@ from jax import Array
 
 from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.encoder import Encoder
+from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.models import SequenceModel
-from attention_jax.probes.text.examples import NO_LABEL, Example, SpecialTokens
+from attention_jax.probes.text.examples import NO_LABEL, Example
 
 _MASKED_SHARE = 0.15
 _MASK_SPELLINGS = ("[MASK]", "<mask>")

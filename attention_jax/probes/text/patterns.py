@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array
 
 from attention_jax.decoding.encoder import Encoder
+from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.nn import Sequences
 from attention_jax.nn.request import Request, attend_densely
 from attention_jax.probes.names import site_kind
-from attention_jax.probes.text.examples import Example, SpecialTokens
+from attention_jax.probes.text.examples import Example
 from attention_jax.probes.text.stepping import Stepper
 
 _SEQUENCES = 4
