@@ -1,4 +1,4 @@
-"""The one rule for writing into a work directory.
+"""The one rule for writing into a work directory, or over a file.
 
 Work may start in a folder that holds other files, unless one has a name that it writes. It replaces only what the same
 kind of work wrote, and never through a link. A folder with runs or a recording is closed to every other kind.
@@ -7,7 +7,8 @@ kind of work wrote, and never through a link. A folder with runs or a recording 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +17,22 @@ from attention_jax.errors import InputError
 
 PROBE_FORMAT = "attention_jax probe"
 _RESULTS = ("results.json", "report.html", "figures")
+_JSON_RESULTS = ("results.json", "study.json")
 # A page of ours has the first in its head. One of the first release has only its style to show.
 _PAGE_MARKS = (b'<meta name="generator" content="attention_jax', b"system-ui, sans-serif; color: #1c2329")
 
 
 class _Kind(NamedTuple):
-    """`marker` is the pattern of a file that only this kind writes. Without one, its results.json tells."""
+    """`marker` is the pattern of a file that only this kind writes. Without one, its results.json tells.
+
+    `openings` are the ways in which its results begin, by which a file that was cut short is still known.
+    """
 
     description: str
     marker: str | None
     names: tuple[str, ...]
     trains: bool = False
+    openings: tuple[bytes, ...] = ()
 
 
 _KINDS = {
@@ -37,10 +43,26 @@ _KINDS = {
         trains=True,
     ),
     "recording": _Kind("a recorder's statistics", "recorder.json", ("recorder.json", "metrics.jsonl")),
-    "sweep": _Kind("a sweep", "sweep.json", ("sweep.json", *_RESULTS, "results.csv", "runs"), trains=True),
-    "scaling": _Kind("a scaling study", "scaled/seed*/run.json", ("study.json", *_RESULTS), trains=True),
-    "saturation": _Kind("a saturation study", None, _RESULTS),
-    "probe": _Kind("a probe's results", None, ("results.json", "report.html")),
+    "sweep": _Kind(
+        "a sweep",
+        "sweep.json",
+        ("sweep.json", *_RESULTS, "results.csv", "runs"),
+        trains=True,
+        openings=(b'{"study": "sweep", "format_version"',),
+    ),
+    "scaling": _Kind(
+        "a scaling study",
+        "scaled/seed*/run.json",
+        ("study.json", *_RESULTS),
+        trains=True,
+        openings=(b'{"study": "scaling", "format_version"', b'{"findings": ["'),
+    ),
+    "saturation": _Kind(
+        "a saturation study", None, _RESULTS, openings=(b'{"claims": [{"number": 1, "claim": "With unit-variance',)
+    ),
+    "probe": _Kind(
+        "a probe's results", None, ("results.json", "report.html"), openings=(f'{{"format": "{PROBE_FORMAT}"'.encode(),)
+    ),
 }
 
 
@@ -64,13 +86,24 @@ def check(folder: Path, kind: str, *, writes_results: bool = True) -> None:
     holders = [name for name, other in _KINDS.items() if other.marker and any(folder.glob(other.marker))]
     if holders and kind not in holders:
         raise _refusal(f"{folder} holds {_KINDS[holders[0]].description}")
-    is_ours = bool(holders) or any(_kind_of_results(path) == kind for path in present if path.suffix == ".json")
+    is_ours = bool(holders) or any(_shows_kind(path, kind) for path in present if path.name in _JSON_RESULTS)
     for path in present:
         # A link to a folder is a usual way to keep checkpoints on another disk.
         if path.is_symlink() and not (is_ours and path.is_dir()):
             raise _refusal(f"{path} is a link, and no file elsewhere is ever changed")
-        if not (is_ours and _could_be_own(path, kind)) and not _is_empty_folder(path):
-            raise _refusal(f"{path} exists and is no part of {own.description}, so it will not be replaced")
+        if not (is_ours and _could_be_own(path, kind)) and not _is_empty(path):
+            fault = "is damaged, or" if path.name in _JSON_RESULTS and _read_json(path) is None else "exists and"
+            raise InputError(
+                f"{path} {fault} is no part of {own.description}, so it will not be replaced; move it away, which "
+                "loses no other work here, or choose another work directory"
+            )
+
+
+def check_output(path: Path, flag: str) -> None:
+    """Raises if the file that this flag names exists, and is not of the kind that it writes. A suffix shows nothing."""
+    description, is_own = OUTPUTS[flag]
+    if path.is_dir() or (path.is_file() and path.stat().st_size and not is_own(path)):
+        raise InputError(f"--{flag} would replace {path}, which is no {description}; choose another name")
 
 
 def _check_place(folder: Path, kind: _Kind) -> None:
@@ -86,27 +119,77 @@ def _check_place(folder: Path, kind: _Kind) -> None:
 
 def _could_be_own(path: Path, kind: str) -> bool:
     """Users give these names to files of their own, so each must show that it is ours."""
-    if path.name in ("results.json", "study.json"):
+    if path.name in _JSON_RESULTS:
+        return _kind_of_results(path) == kind or _is_cut_short(path, kind)
+    return path.name != "report.html" or _is_page(path)
+
+
+def _shows_kind(path: Path, kind: str) -> bool:
+    """Results that were cut within their first words show too little, unless a page of ours is beside them."""
+    if not _is_cut_short(path, kind):
         return _kind_of_results(path) == kind
-    if path.name == "report.html" and path.is_file():
-        with path.open("rb") as page:
-            head = page.read(4096)
-        return any(mark in head for mark in _PAGE_MARKS)
-    return path.name != "report.html"
+    return _head(path).startswith(_KINDS[kind].openings) or _is_page(path.with_name("report.html"))
+
+
+def _is_cut_short(path: Path, kind: str) -> bool:
+    # A crash may leave zeros in place of what was not yet on the disk.
+    head = _head(path).rstrip(b"\0")
+    agrees = any(head.startswith(opening) or opening.startswith(head) for opening in _KINDS[kind].openings)
+    return agrees and path.is_file() and _read_json(path) is None
 
 
 def _kind_of_results(path: Path) -> str | None:
-    try:
-        results = json.loads(path.read_bytes()) if path.is_file() else None
-    except (ValueError, RecursionError):
-        return None
+    results = _read_json(path)
     if not isinstance(results, dict) or "format_version" not in results:
         return None
     return "probe" if results.get("format") == PROBE_FORMAT else str(results.get("study"))
 
 
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not path.suffix and not any(path.iterdir())
+def _read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+def _is_page(path: Path) -> bool:
+    head = _head(path)
+    return any(mark in head for mark in _PAGE_MARKS)
+
+
+def _is_arrays(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return {"source.npy", "inputs.npy", "outputs.npy"} <= set(archive.namelist())
+
+
+def _is_figure(path: Path) -> bool:
+    """Matplotlib names itself in a PDF's and a PNG's properties, and in the ids of an SVG's axes."""
+    return any(
+        mark in path.read_bytes() for mark in (b"/Creator (Matplotlib", b"Software\0Matplotlib", b'"matplotlib.axis')
+    )
+
+
+# For each flag that names a file to write, what it writes and how to tell.
+OUTPUTS: dict[str, tuple[str, Callable[[Path], bool]]] = {
+    "output": ("page that attention_jax wrote", _is_page),
+    "arrays": ("file of attention maps", _is_arrays),
+    "figure": ("figure that Matplotlib drew", _is_figure),
+}
+
+
+def _is_empty(path: Path) -> bool:
+    if path.is_dir():
+        return not path.suffix and not any(path.iterdir())
+    return path.name in _RESULTS and path.is_file() and not path.stat().st_size
 
 
 def _refusal(reason: str) -> InputError:

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from attention_jax import runs, training
 from attention_jax.cli.main import main
 from attention_jax.errors import InputError
-from tests.commands import tree_of
+from attention_jax.runs import ownership
+from tests.commands import results_of, tree_of
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FINISHED = {"probe": "folders_1", "sweep": "folders_1", "scaling": "studies_1", "saturation": "studies_1"}
 COMMANDS = {
     "train": ["train", "--config=transformer_tiny"],
     "scaling": ["study", "scaling"],
@@ -89,3 +94,64 @@ def test_a_page_replaces_only_a_page(run_copy, capsys):
     assert "would replace" in capsys.readouterr().err
     assert tree_of(run_copy) == before
     assert [main(["report", str(run_copy), f"--output={run_copy / 'page'}"]) for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"), [("output", "notes.html"), ("arrays", "embeddings.npz"), ("figure", "paper.pdf")]
+)
+def test_a_users_file_with_the_right_suffix_is_not_replaced(tiny_run, tmp_path, capsys, flag, name):
+    (tmp_path / "notes.html").write_text("<!doctype html><p>Mine")
+    np.savez(tmp_path / "embeddings.npz", mine=np.ones(2))
+    (tmp_path / "paper.pdf").write_text("%PDF-1.5")
+    before = tree_of(tmp_path)
+    command = ["inspect", f"--model={tiny_run}", "--text=a", f"--output={tmp_path / 'a.html'}"]
+    assert main([*command, f"--{flag}={tmp_path / name}"]) == 2
+    assert f"--{flag} would replace" in capsys.readouterr().err
+    assert tree_of(tmp_path) == before
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("suffix", ["svg", "pdf", "png"])
+def test_inspect_replaces_its_own_files(tiny_run, tmp_path, suffix):
+    names = {"output": "a.html", "arrays": "a.npz", "figure": f"a.{suffix}"}
+    flags = [f"--{flag}={tmp_path / name}" for flag, name in names.items()]
+    command = ["inspect", f"--model={tiny_run}", "--text=a", "--target=un", *flags]
+    assert [main(command), main(command)] == [0, 0]
+
+
+def finished(kind, tmp_path):
+    return shutil.copytree(FIXTURES / FINISHED[kind] / kind, tmp_path / kind)
+
+
+@pytest.mark.parametrize("kind", FINISHED)
+@pytest.mark.parametrize(("name", "share"), [("results.json", 0.5), ("results.json", 0), ("report.html", 0)])
+def test_a_file_of_ours_that_was_cut_short_may_be_rebuilt(tmp_path, kind, name, share):
+    folder = finished(kind, tmp_path)
+    (folder / "report.html").write_text('<meta name="generator" content="attention_jax">')
+    whole = (folder / name).read_bytes()
+    (folder / name).write_bytes(whole[: int(share * len(whole))])
+    with ownership.claim(folder, kind):
+        assert (folder / ".lock").exists()
+    other = "probe" if kind == "saturation" else "saturation"
+    if share:
+        with pytest.raises(InputError):
+            ownership.check(folder, other)
+
+
+@pytest.mark.parametrize("kind", FINISHED)
+def test_results_that_cannot_be_recognized_are_called_damaged_and_kept(tmp_path, kind):
+    folder = finished(kind, tmp_path)
+    (folder / "results.json").write_text('{"mine": 1}\n{"mine": 2}\n')
+    with pytest.raises(InputError, match=r"results\.json is damaged, or .* move it away"):
+        ownership.check(folder, kind)
+
+
+def test_a_probe_rebuilds_its_damaged_files(tmp_path):
+    folder = finished("probe", tmp_path)
+    (folder / "results.json").write_bytes((folder / "results.json").read_bytes()[:500])
+    (folder / "report.html").write_text("")
+    (tmp_path / "lines").write_text("the cat\n")
+    flags = [f"--input={tmp_path / 'lines'}", f"--workdir={folder}", "--nogradients"]
+    assert main(["probe", f"--model={FIXTURES / 'format_1/transformer'}", *flags]) == 0
+    assert results_of(folder)["text"]["lines"] == 1
+    assert "Diagnosis" in (folder / "report.html").read_text(encoding="utf-8")
