@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import sys
 import unicodedata
 import zlib
 from collections.abc import Iterable
@@ -45,7 +46,9 @@ def read_lines(path: str | os.PathLike, *, encoding: str | None = None) -> list[
 
 
 def read_text(path: str | os.PathLike, encoding: str | None) -> str:
-    """Returns a file's text, as `decode_stream` gives it."""
+    """Returns the text of a file or, for the string "-", of standard input, as `decode_stream` gives it."""
+    if path == "-":
+        return decode_stream(sys.stdin.buffer, name_of(path), encoding)
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder, but a text file is needed")
@@ -53,6 +56,11 @@ def read_text(path: str | os.PathLike, encoding: str | None) -> str:
         raise missing_file(path)
     with path.open("rb") as stream:
         return decode_stream(stream, str(path), encoding)
+
+
+def name_of(path: str | os.PathLike) -> str:
+    """Returns what a message calls the file that `read_text` reads."""
+    return "standard input" if path == "-" else str(path)
 
 
 def missing_file(path: Path, *, also: Iterable[str] = ()) -> InputError:

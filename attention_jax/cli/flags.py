@@ -28,8 +28,12 @@ _FLAGS: dict[str, tuple[Callable[..., Any], Any, str]] = {
         "For a language model, a text file, a folder with {train,val}.txt, a table, or shakespeare. "
         "For either, a generated task: grammar (the default), copy, reverse or recall.",
     ),
-    "source": (flags.DEFINE_string, None, "The source's file suffix or column; for a language model, the text's."),
-    "target": (flags.DEFINE_string, None, "The target's file suffix or column; for inspect, a target to read."),
+    "source": (
+        flags.DEFINE_string,
+        None,
+        "The column of the text in a table, or its files' suffix in a corpus's folder.",
+    ),
+    "target": (flags.DEFINE_string, None, "The translations' column or file suffix; for inspect, a target to read."),
     "encoding": (flags.DEFINE_string, None, "The encoding of text that is not UTF-8 and has no byte-order mark."),
     "header": (flags.DEFINE_bool, None, "That a TSV or CSV file has a header, where that is unclear; or --noheader."),
     "quotes": (
@@ -66,8 +70,12 @@ _FLAGS: dict[str, tuple[Callable[..., Any], Any, str]] = {
         "For a work directory: best (the default), last, average, or a step.",
     ),
     "dtype": (flags.DEFINE_string, "float32", "The type of the weights: float32, or bfloat16 for half the memory."),
-    "input": (flags.DEFINE_string, None, "A text file, plain or gzipped, or - for standard input."),
-    "reference": (flags.DEFINE_string, None, "A text file with one reference translation for each input line."),
+    "input": (flags.DEFINE_string, None, "A text file or, with --source, a table; or - for standard input."),
+    "reference": (
+        flags.DEFINE_string,
+        None,
+        "A translation of each input line: a text file or, with --target, a table.",
+    ),
     "prefix": (flags.DEFINE_string, "", "Text to put before each sentence."),
     "beam": (flags.DEFINE_integer, 4, "Hypotheses kept at each step; 1 is greedy search."),
     "length_penalty": (flags.DEFINE_float, 1.0, "Hypotheses are ranked by log-probability / length ** this."),
@@ -83,7 +91,7 @@ _FLAGS: dict[str, tuple[Callable[..., Any], Any, str]] = {
         "How to write a continuation: line (its whitespace as single spaces; the default), text (as it is, after its "
         "prompt; the default with --text) or json (both as they are, on one line).",
     ),
-    "context": (flags.DEFINE_integer, None, "Without a reference: the tokens in each window of the text."),
+    "context": (flags.DEFINE_integer, None, "The most tokens that the model reads at once, in place of its own limit."),
     "stride": (flags.DEFINE_integer, None, "How far apart the windows begin; by default they do not overlap."),
     "tokenize": (flags.DEFINE_string, "13a", "BLEU's tokenizer: 13a, intl, char, zh, or none for tokenized text."),
     "text": (flags.DEFINE_string, None, "The text for the model to read."),
@@ -147,9 +155,7 @@ class Command:
                 values[flag].value = str(local_path(path))
         if "output" in values:
             _check_page_name(values)
-            _refuse_other_file("output", values.output, (".html", ".htm"), b"<!doctype html>")
-        if "arrays" in values and values.arrays:
-            _refuse_other_file("arrays", values.arrays, (".npz",), b"PK")
+            _check_outputs(values)
         return values, operands
 
     def help(self, name: str) -> str:
@@ -174,10 +180,9 @@ def _check_page_name(values: flags.FlagValues) -> None:
         raise InputError(f"--output is an HTML page and not a {suffix} file; name it .html{advice}")
 
 
-def _refuse_other_file(flag: str, name: str, suffixes: Sequence[str], start: bytes) -> None:
-    """A file is replaced only if its name or its first bytes are of the kind that the flag writes."""
-    path = Path(name)
-    if path.is_file() and path.suffix.lower() not in suffixes:
-        with path.open("rb") as file:
-            if not start.startswith(file.read(len(start))):
-                raise InputError(f"--{flag} would replace {path}, which is no {suffixes[0]} file; choose another name")
+def _check_outputs(values: flags.FlagValues) -> None:
+    from attention_jax.runs import ownership
+
+    for flag in ownership.OUTPUTS:
+        if flag in values and values[flag].value:
+            ownership.check_output(Path(values[flag].value), flag)

@@ -21,8 +21,9 @@ from attention_jax.cli.flags import Command
 from attention_jax.errors import InputError, unknown
 
 _DATA = "config data source target encoding header quotes set"
-_MODEL = "prefix beam checkpoint dtype set encoding"
-_SEARCH = "length_penalty max_tokens"
+_MODEL = "prefix checkpoint dtype set context encoding"
+_TABLE = "source header quotes"
+_SEARCH = "beam length_penalty max_tokens"
 COMMANDS = {
     "study scaling": Command(training_commands.study_scaling, "workdir", f"{_DATA} seeds"),
     "study saturation": Command(training_commands.study_saturation, "workdir", "seed"),
@@ -31,17 +32,15 @@ COMMANDS = {
     "translate": Command(
         translate_command.translate,
         "model",
-        f"input text {_MODEL} {_SEARCH} n_best {translate_command.SAMPLING_FLAGS} format",
+        f"input text {_TABLE} {_MODEL} {_SEARCH} n_best {translate_command.SAMPLING_FLAGS} format",
     ),
     "evaluate": Command(
         evaluate_command.evaluate,
         "model input",
-        f"reference {_MODEL} {_SEARCH} tokenize source header quotes context stride",
+        f"reference target {_TABLE} {_MODEL} {_SEARCH} tokenize stride",
     ),
-    "inspect": Command(inspect_command.inspect, "model text output", f"target {_MODEL} arrays figure"),
-    "probe": Command(
-        probe_command.probe, "model input workdir", "reference prefix checkpoint dtype set encoding gradients"
-    ),
+    "inspect": Command(inspect_command.inspect, "model text output", f"target {_MODEL} beam arrays figure"),
+    "probe": Command(probe_command.probe, "model input workdir", f"reference target {_TABLE} {_MODEL} gradients"),
     "report": Command(training_commands.report, "output", operands="WORKDIR"),
     "check": Command(check_command.check, ""),
 }

@@ -3,37 +3,60 @@
 Those subcommands import what they need when they run, so that `--help` is quick.
 """
 
+import dataclasses
 import os
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from attention_jax._io import text
 from attention_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from attention_jax.data import DataConfig
 
 
 def load_model(flags: FlagValues) -> Any:
-    """Returns what `loading.load` gives for --model, --set, --checkpoint and --dtype."""
+    """Returns what `loading.load` gives for --model, --set, --checkpoint and --dtype, with --context applied."""
     from attention_jax.config.settings import parse_assignments
+    from attention_jax.decoding.lengths import check_context
     from attention_jax.loading import load
 
-    return load(flags.model, parse_assignments(flags.set), checkpoint=flags.checkpoint, dtype=flags.dtype)
+    loaded = load(flags.model, parse_assignments(flags.set), checkpoint=flags.checkpoint, dtype=flags.dtype)
+    if flags.context is None:
+        return loaded
+    check_context(loaded.model.config, loaded.max_length, flags.context)
+    return dataclasses.replace(loaded, max_length=flags.context)
 
 
 def load_decoder(flags: FlagValues) -> Any:
-    """Does what `load_model` does, but refuses an encoder alone."""
+    """Does what `load_model` does, but refuses a model that predicts no next token."""
     loaded = load_model(flags)
     if loaded.model.config.is_encoder_only:
         raise InputError(f"{flags.model} is an encoder alone, and predicts no next token; inspect and probe work on it")
+    if not loaded.model.config.has_output_layer:
+        raise InputError(f"{flags.model} was saved without its output layer; inspect and probe work on it")
     return loaded
 
 
-def read_input(name: str, encoding: str | None) -> str:
-    """Returns the text of a file or, for "-", of standard input."""
-    if name == "-":
-        return text.decode_stream(sys.stdin.buffer, "standard input", encoding)
-    return text.read_text(name, encoding)
+def data_config(flags: FlagValues) -> "DataConfig":
+    """Returns the columns and the way of reading that the flags give."""
+    from attention_jax.data import DataConfig
+
+    names = [name for name in ("source", "target", "encoding", "header", "quotes") if name in flags]
+    return DataConfig(**{name: flags[name].value for name in names})
+
+
+def has_references(flags: FlagValues) -> bool:
+    return flags.reference is not None or flags.target is not None
+
+
+def read_with_references(flags: FlagValues) -> tuple[list[str], list[str]]:
+    """Returns the rows of --input and their translations. Without --reference, --target is a column of --input."""
+    from attention_jax.data.corpus import read_pairs
+
+    if flags.reference is None and not flags.source:
+        raise InputError("--target names a column of --input or --reference, so it needs --source or --reference")
+    return read_pairs(flags.input, flags.reference or flags.input, data_config(flags))
 
 
 def text_flag(flags: FlagValues, name: str) -> str:

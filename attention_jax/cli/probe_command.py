@@ -9,7 +9,7 @@ from typing import Any
 from absl.flags import FlagValues
 
 from attention_jax._io.storage import to_json, write_atomically
-from attention_jax._io.text import split_lines
+from attention_jax._io.text import name_of
 from attention_jax.cli import model_flags, probe_keys
 from attention_jax.errors import InputError
 
@@ -17,7 +17,7 @@ _FORMAT_VERSION = 1
 
 
 def probe(flags: FlagValues) -> None:
-    """Measure every head over the lines of a file; write results.json and report.html."""
+    """Measure every head over the lines or rows of a file; write results.json and report.html."""
     from attention_jax import probes
     from attention_jax.config.settings import parse_assignments, to_settings
     from attention_jax.report.probe import summary, write_probe_report
@@ -38,7 +38,9 @@ def probe(flags: FlagValues) -> None:
             "format_version": _FORMAT_VERSION,
             "model": _printable(flags.model),
             "checkpoint": flags.checkpoint,
-            "input": "standard input" if flags.input == "-" else _printable(flags.input),
+            "dtype": flags.dtype,
+            "input": _printable(name_of(flags.input)),
+            "source": flags.source,
             "prefix": prefix,
             "overrides": overrides,
             "attention": to_settings(loaded.model.config.attention),
@@ -53,15 +55,16 @@ def probe(flags: FlagValues) -> None:
 
 
 def _read(flags: FlagValues) -> tuple[list[str], list[str] | None]:
-    from attention_jax.data.corpus import match_lines
+    from attention_jax.data.reading import read_rows
 
-    lines = split_lines(model_flags.read_input(flags.input, flags.encoding))
+    references = None
+    if model_flags.has_references(flags):
+        lines, references = model_flags.read_with_references(flags)
+    else:
+        lines = read_rows(flags.input, flags.source, model_flags.data_config(flags))
     if not any(map(str.strip, lines)):
-        raise InputError(f"{'standard input' if flags.input == '-' else flags.input} has no text to probe")
-    if flags.reference is None:
-        return lines, None
-    references = split_lines(model_flags.read_input(flags.reference, flags.encoding))
-    return match_lines(lines, references, flags.input, flags.reference)
+        raise InputError(f"{name_of(flags.input)} has no text to probe")
+    return lines, references
 
 
 def _printable(path: str) -> str:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from attention_jax._io.pipes import arriving_lines
 from attention_jax._io.storage import to_json
-from attention_jax._io.text import read_lines, tidy
-from attention_jax.cli.model_flags import given, load_decoder, refuse, search_options, text_flag
+from attention_jax._io.text import tidy
+from attention_jax.cli.model_flags import data_config, given, load_decoder, refuse, search_options, text_flag
 from attention_jax.errors import check_choice
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def _check_flags(flags: FlagValues) -> None:
     if flags.format is not None:
         check_choice("--format", flags.format, _FORMATS)
     if flags.text is not None:
-        refuse(flags, "input", "and --text are two ways to give the input; choose one")
+        refuse(flags, "input source", "and --text are two ways to give the input; choose one")
     if flags.n_best is not None:
         refuse(flags, "format", "does not apply to --n_best, which writes JSON of its own")
     if sampling := given(flags, SAMPLING_FLAGS):
@@ -55,12 +54,12 @@ def _check_flags(flags: FlagValues) -> None:
 
 def _batches_of_lines(flags: FlagValues) -> Iterable[list[str]]:
     """Returns all the input at once or, from standard input, the lines as they arrive."""
+    from attention_jax.data.reading import rows_as_they_arrive
+
     if flags.text is not None:
         # A file's accents are composed too, as those of the training text were.
         return [[unicodedata.normalize("NFC", text_flag(flags, "text"))]]
-    if flags.input in (None, "-"):
-        return arriving_lines(sys.stdin.buffer, "standard input", flags.encoding)
-    return [read_lines(flags.input, encoding=flags.encoding)]
+    return rows_as_they_arrive("-" if flags.input is None else flags.input, data_config(flags))
 
 
 def _translations(translator: "Translator", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:

@@ -21,8 +21,9 @@ class DataConfig:
         target: The target's file suffix or column.
         encoding: The files' encoding, if it is not UTF-8 and they have no byte-order mark.
         header: Whether a TSV or CSV file has a header. It is needed only if the columns are given by number, and a row
-            has those numbers.
+            could be one.
         quotes: Whether the quotes in a TSV or CSV file are "syntax" or "text". Needed only if they could be either.
+            Without a column, "text" reads as plain text a file whose content looks like a table.
         tokens: "subwords", "characters" or "bytes".
         vocab_size: Subwords, shared by both languages. It shrinks if the corpus cannot fill it.
         max_length: The most tokens in a sentence, its end token included; or a language model's context.

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from attention_jax._io.text import missing_file, read_lines, tidy
+from attention_jax._io.text import missing_file, name_of, tidy
 from attention_jax.data import folders, generated, multi30k
 from attention_jax.data.config import DataConfig
+from attention_jax.data.reading import read_plain, read_rows
 from attention_jax.data.tables import read_columns
 from attention_jax.errors import InputError
 
@@ -76,6 +77,9 @@ def load_corpus(config: DataConfig) -> Corpus:
         raise InputError(f"shakespeare has no sentence pairs; {_FOR_PLAIN_TEXT}")
     if not path.exists() and config.path != "multi30k":
         raise missing_file(path, also=(*generated.TASKS, "multi30k", "shakespeare"))
+    if not source and path.is_file():
+        # This refuses a table, and names its columns.
+        read_plain(path, config)
     if not source or not target:
         raise InputError(
             f"the corpus {path} needs --source and --target: its two file suffixes, or its two columns; "
@@ -98,11 +102,16 @@ def check_same_count(first: Sequence[str], second: Sequence[str], first_name: st
         )
 
 
-def match_lines(first: list[str], second: list[str], first_name: str, second_name: str) -> tuple[list[str], list[str]]:
-    """Checks that two files match line by line, and drops the extra blank lines at the very end of either."""
+def read_pairs(sources: str | Path, targets: str | Path, config: DataConfig) -> tuple[list[str], list[str]]:
+    """Returns the rows of two files that match, or of two columns of one. Extra blank lines at the end are dropped."""
+    if sources == targets and config.source and config.target:
+        rows = [row for _, row in read_columns(sources, [config.source, config.target], config)]
+        return [source for source, _ in rows], [target for _, target in rows]
+    first = read_rows(sources, config.source, config)
+    second = read_rows(targets, config.target, config)
     common = min(len(first), len(second))
     if "".join(first[common:] + second[common:]).strip():
-        check_same_count(first, second, first_name, second_name)
+        check_same_count(first, second, name_of(sources), name_of(targets))
     return first[:common], second[:common]
 
 
@@ -115,7 +124,7 @@ def _read_splits(path: Path, source: str, target: str, config: DataConfig) -> tu
     if train := _paired_files(path, ["train"], source, target):
         if not (validation := _paired_files(path, folders.VALIDATION_NAMES, source, target)):
             raise InputError(f"{path / f'val.{source}'} does not exist, nor does valid, validation or dev.{source}")
-        return _read_paired(train, config.encoding), _read_paired(validation, config.encoding)
+        return _read_paired(train, config), _read_paired(validation, config)
     if not (found := folders.find_tables(path)):
         raise missing_file(path / f"train.{source}")
     train_table, validation_table = found
@@ -132,9 +141,9 @@ def _paired_files(folder: Path, splits: Sequence[str], source: str, target: str)
     return [first, folders.plain_or_gzipped(folder / f"{stem.removesuffix(source)}{target}")]
 
 
-def _read_paired(paths: Sequence[Path], encoding: str | None) -> Split:
-    sources, targets = (read_lines(path, encoding=encoding) for path in paths)
-    sources, targets = match_lines(sources, targets, *map(str, paths))
+def _read_paired(paths: Sequence[Path], config: DataConfig) -> Split:
+    # The source and the target are the files' suffixes here, and no columns.
+    sources, targets = read_pairs(paths[0], paths[1], dataclasses.replace(config, source=None, target=None))
     return _make_split(enumerate(zip(sources, targets, strict=True), 1), *map(str, paths))
 
 

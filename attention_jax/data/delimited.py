@@ -12,12 +12,15 @@ from typing import NamedTuple
 
 from attention_jax._io.text import MAX_FILE_BYTES, split_lines, tidy
 from attention_jax.data.config import TABLE_FORMATS, DataConfig
+from attention_jax.data.records import Rows
 from attention_jax.errors import InputError, unknown
 
 _DELIMITERS = "\t,;|"
 _HEADER_WITHIN_LINES = 20
 # A whole field of a TSV file in quotes, with any quotes inside it doubled.
 _QUOTED_FIELD = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
+# What a column is usually called: a word or two, with no space in front and no punctuation at the end.
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?(?<!\.)")
 _logger = logging.getLogger(__name__)
 
 
@@ -34,19 +37,52 @@ class _Layout(NamedTuple):
         return len(fields) > max(self.columns) and not "".join(fields[self.width :]).strip()
 
 
-def rows(path: Path, text: str, wanted: Sequence[str], config: DataConfig) -> Iterator[tuple[int, list[str]]]:
+def rows(path: Path, text: str, wanted: Sequence[str], config: DataConfig) -> Rows:
     """Finds the columns at once, and reads the rows as they are asked for."""
     layout = _find_layout(path, text, wanted, config.header)
     body = "".join(text.split("\n", layout.header_line)[layout.header_line :])
-    if config.quotes == "text" or (
-        not config.quotes and layout.delimiter == "\t" and not _has_spreadsheet_quotes(body)
-    ):
+    is_certain = config.quotes == "syntax"
+    if config.quotes == "text" or (not is_certain and layout.delimiter == "\t" and not _has_spreadsheet_quotes(body)):
         lines = enumerate(split_lines(body), layout.header_line + 1)
-        return _checked(path, ((number, line.split(layout.delimiter)) for number, line in lines), layout)
-    return _checked(path, _quoted_records(path, body, layout, is_certain=bool(config.quotes)), layout)
+        records: Rows = ((number, line.split(layout.delimiter)) for number, line in lines)
+    else:
+        records = _quoted_records(path, body, layout, is_certain=is_certain)
+    return _checked(path, records, layout, is_certain=is_certain)
 
 
-def _checked(path: Path, records: Iterator[tuple[int, list[str]]], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+def first_row(path: Path, text: str) -> list[str]:
+    """Returns the fields of the first line that has several, or else the first line."""
+    lines = _first_lines(text)
+    fields = next((fields for _, _, fields in _splits(path, lines) if len(fields) > 1), lines[:1])
+    return [tidy(field)[:40] for field in fields if field.strip()]
+
+
+def evident_columns(text: str) -> list[str]:
+    """Returns the first row's fields if the text can only be a table, and nothing if it could be prose.
+
+    Nearly all rows after it must have as many. Prose has commas too, so without tabs it must also look like a header.
+    """
+    lines = [line for line in _first_lines(text) if line.strip(f" {_DELIMITERS}")]
+    for delimiter in _DELIMITERS:
+        title_lines = next((index for index, line in enumerate(lines) if delimiter in line), len(lines))
+        first, *others = list(csv.reader(lines[title_lines:], delimiter=delimiter)) or [[]]
+        names = [field for field in first if field.strip()]
+        alike = sum(len(fields) == len(first) and bool(fields[0].strip()) for fields in others)
+        if len(names) > 1 and alike > max(0.75 * len(others), title_lines) and (delimiter == "\t" or _is_header(names)):
+            return [tidy(name)[:40] for name in names]
+    return []
+
+
+def _first_lines(text: str) -> list[str]:
+    return text[:100_000].replace("\r", " ").split("\n")[:_HEADER_WITHIN_LINES]
+
+
+def _is_header(fields: Sequence[str]) -> bool:
+    return all(_COLUMN_NAME.fullmatch(field) for field in fields if field)
+
+
+def _checked(path: Path, records: Rows, layout: _Layout, *, is_certain: bool) -> Rows:
+    """`is_certain` says that every field which holds a delimiter is known to be in quotes."""
     counts: collections.Counter[int] = collections.Counter()
     first_lines: dict[int, int] = {}
     for number, fields in records:
@@ -62,25 +98,24 @@ def _checked(path: Path, records: Iterator[tuple[int, list[str]]], layout: _Layo
         yield number, [fields[column] for column in layout.columns]
     # A delimiter inside a sentence shifts the fields, and an empty last column leaves room for that.
     usual = max(sorted(counts), key=counts.__getitem__, default=0)
-    if longer := [count for count in counts if count > usual]:
-        others = sum(counts[count] for count in longer) - 1
-        _logger.warning(
-            "%s, line %d%s: has %d fields where most rows have %d. If a sentence there holds %r, its columns are "
-            "shifted; put it in double quotes",
-            *(path, first_lines[longer[0]], f" and {others:,} more" * bool(others), longer[0], usual, layout.delimiter),
+    if not is_certain and (longer := [count for count in counts if count > usual]):
+        raise InputError(
+            f"{path}, line {first_lines[longer[0]]}: has {longer[0]} fields where most rows have {usual}, so a "
+            f"{layout.delimiter!r} in a sentence may have shifted its columns; put that sentence in double quotes or, "
+            "if all such sentences are, give --quotes=syntax"
         )
 
 
 def _find_layout(path: Path, text: str, wanted: Sequence[str], has_header: bool | None) -> _Layout:
-    lines = text[:100_000].replace("\r", " ").split("\n")[:_HEADER_WITHIN_LINES]
+    lines = _first_lines(text)
     are_numbers = all(re.fullmatch("[0-9]{1,6}", name) for name in wanted)
     if has_header is False and not are_numbers:
         raise InputError(f"{path} has no header, so --source and --target must be the numbers of columns, from 1")
     header = None if has_header is False else _find_header(path, lines, wanted)
     if header is None and are_numbers and not has_header:
-        return _numbered_layout(path, lines, wanted)
+        return _numbered_layout(path, lines, wanted, is_certain=has_header is False)
     if header is None:
-        raise _no_header(path, lines, wanted)
+        raise _no_header(path, first_row(path, text), wanted)
     if are_numbers and has_header is None and header.header_line > 1:
         raise InputError(
             f"{path}, line {header.header_line}: has {' and '.join(wanted)} among its fields, so it may be the header "
@@ -109,17 +144,15 @@ def _find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> _La
     return None
 
 
-def _no_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> InputError:
-    fields = next((fields for _, _, fields in _splits(path, lines) if len(fields) > 1), [])
-    absent = next(name for name in wanted if _column_name(name) not in map(_column_name, fields))
-    choices = [tidy(field)[:40] for field in fields if field.strip()]
+def _no_header(path: Path, fields: Sequence[str], wanted: Sequence[str]) -> InputError:
+    absent = next((name for name in wanted if _column_name(name) not in map(_column_name, fields)), wanted[0])
     return InputError(
-        f"{path}: no header names each column: {unknown('column', absent, choices)}. Without a header, give the "
+        f"{path}: no header names each column: {unknown('column', absent, fields)}. Without a header, give the "
         f"columns' numbers, as in --source=1. A table must be {TABLE_FORMATS}"
     )
 
 
-def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> _Layout:
+def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str], *, is_certain: bool) -> _Layout:
     """Without a header to show the delimiter, only a tab or, in a .csv file, a comma is taken for one."""
     first = next((line for line in lines if line.strip()), "")
     delimiter = "," if ".csv" in map(str.lower, path.suffixes) and "\t" not in first else "\t"
@@ -129,6 +162,10 @@ def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str]) ->
         raise InputError(
             f"{path}: split at {delimiter!r}, its first row has the columns 1 to {len(fields)}, "
             f"so it has no {' and '.join(wanted)}"
+        )
+    if not is_certain and _is_header(fields):
+        raise InputError(
+            f"{path}: its first row, {', '.join(fields)}, may be a header; give the columns by name, or say --noheader"
         )
     _logger.info("Reading %s without a header. Its first row is %s", path, [fields[x][:40] for x in columns])
     return _Layout(0, delimiter, [], len(fields), columns)
@@ -156,7 +193,7 @@ def _has_spreadsheet_quotes(body: str) -> bool:
     return quotes_where_needed or quotes_every_row or quotes_commas_like_excel
 
 
-def _quoted_records(path: Path, body: str, layout: _Layout, *, is_certain: bool) -> Iterator[tuple[int, list[str]]]:
+def _quoted_records(path: Path, body: str, layout: _Layout, *, is_certain: bool) -> Rows:
     """Yields each record's first line number and its fields. `is_certain` says that the quotes are known as syntax."""
     delimiter = layout.delimiter
     # The reader refuses spaces after a row's last quote. Matching whole fields leaves those inside one alone.
@@ -169,10 +206,7 @@ def _quoted_records(path: Path, body: str, layout: _Layout, *, is_certain: bool)
     try:
         for fields in reader:
             if not is_certain and _may_hide_rows(fields, lines[start : reader.line_num], layout):
-                _report_ambiguous_quotes(
-                    path, layout.header_line + start + 1, layout.header_line + reader.line_num, layout
-                )
-                is_certain = True
+                raise _ambiguous_quotes(path, layout.header_line + start + 1, layout.header_line + reader.line_num)
             yield layout.header_line + start + 1, fields
             start = reader.line_num
     except csv.Error as error:
@@ -188,16 +222,15 @@ def _may_hide_rows(fields: Sequence[str], lines: Sequence[str], layout: _Layout)
     """Whether quotes join lines, or fields of a TSV file, that would be good rows if the quotes were text."""
     joins_lines = len(lines) > 1 and (layout.delimiter == "\t" or layout.width > 1)
     joins_fields = layout.delimiter == "\t" and len(fields) < layout.width and "\t" in "".join(fields)
-    return (joins_lines or joins_fields) and all(layout.fits(x.split(layout.delimiter)) for x in lines if x.strip())
+    split = [line.split(layout.delimiter) for line in lines if line.strip()]
+    # CSV has a standard, by which quotes are syntax, so only lines as wide as the whole record cast doubt on it.
+    fewest = 0 if layout.delimiter == "\t" else len(fields)
+    return (joins_lines or joins_fields) and all(layout.fits(row) and len(row) >= fewest for row in split)
 
 
-def _report_ambiguous_quotes(path: Path, first: int, last: int, layout: _Layout) -> None:
-    """CSV has a standard, by which quotes are syntax, so it gets only a warning. TSV has none."""
+def _ambiguous_quotes(path: Path, first: int, last: int) -> InputError:
     place = f"line {first}" if first == last else f"lines {first} to {last}"
-    message = (
+    return InputError(
         f"{path}, {place}: the quotes may enclose one field, or belong to the sentences; "
         "say which with --quotes=syntax or --quotes=text"
     )
-    if layout.delimiter == "\t":
-        raise InputError(message)
-    _logger.warning("%s. They are read as one field", message)

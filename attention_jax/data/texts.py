@@ -5,10 +5,11 @@ import hashlib
 import logging
 from pathlib import Path
 
-from attention_jax._io.text import missing_file, read_text
+from attention_jax._io.text import missing_file
 from attention_jax.data import folders, generated, multi30k, shakespeare, tables
 from attention_jax.data.config import DataConfig
 from attention_jax.data.corpus import choose_held_out, is_generated
+from attention_jax.data.reading import read_documents, read_stream
 from attention_jax.errors import InputError
 
 _MOST_HELD_OUT_CHARACTERS = 500_000
@@ -46,7 +47,7 @@ def load_texts(config: DataConfig) -> Texts:
     if not path.exists() and config.path == "shakespeare":
         if config.source:
             raise InputError("shakespeare is one text, so it takes no --source")
-        return _hold_out_end(shakespeare.fetch_shakespeare(), None, "Tiny Shakespeare")
+        return _hold_out_end(shakespeare.fetch_shakespeare(), config, "Tiny Shakespeare")
     if not path.exists():
         path = _multi30k_folder(config)
     description = " ".join(filter(None, [path.resolve().name, config.source]))
@@ -54,9 +55,7 @@ def load_texts(config: DataConfig) -> Texts:
         return _read_folder(path, config, description)
     if config.source:
         return _read_tables(path, None, config, description)
-    if tables.has_table_name(path):
-        raise InputError(f"{path} is a table; name its column of text with --source, or rename it to .txt")
-    return _hold_out_end(path, config.encoding, description)
+    return _hold_out_end(path, config, description)
 
 
 def is_plain_text(name: str) -> bool:
@@ -81,10 +80,8 @@ def _read_folder(folder: Path, config: DataConfig, description: str) -> Texts:
     suffix = f".{config.source or 'txt'}"
     if train := folders.find_file(folder, ["train"], [suffix]):
         if validation := folders.find_file(folder, folders.VALIDATION_NAMES, [suffix]):
-            return Texts(
-                [_read_stream(train, config.encoding)], [_read_stream(validation, config.encoding)], True, description
-            )
-        return _hold_out_end(train, config.encoding, description)
+            return Texts([read_stream(train, config)], [read_stream(validation, config)], True, description)
+        return _hold_out_end(train, config, description)
     if config.source and (found := folders.find_tables(folder)):
         return _read_tables(*found, config, description)
     others = ", ".join(sorted(path.name for path in folder.glob("train.*"))[:8])
@@ -94,16 +91,9 @@ def _read_folder(folder: Path, config: DataConfig, description: str) -> Texts:
     )
 
 
-def _read_stream(path: Path, encoding: str | None) -> str:
-    text = read_text(path, encoding)
-    if not text or text.isspace():
-        raise InputError(f"{path} has no text")
-    return text
-
-
-def _hold_out_end(path: Path, encoding: str | None, description: str) -> Texts:
+def _hold_out_end(path: Path, config: DataConfig, description: str) -> Texts:
     """Holds out the last tenth of a text. On Tiny Shakespeare, that is nanoGPT's split."""
-    text = _read_stream(path, encoding)
+    text = read_stream(path, config)
     if len(text) < 2:
         raise InputError(f"{path} needs at least two characters, to train on one and hold out one")
     cut = max(len(text) * 9 // 10, len(text) - _MOST_HELD_OUT_CHARACTERS)
@@ -119,14 +109,3 @@ def _read_tables(path: Path, validation_path: Path | None, config: DataConfig, d
     train = [text for text in documents if text not in held_out]
     validation = [text for text in documents if text in held_out]
     return Texts(train, validation, False, description)
-
-
-def read_documents(path: Path, config: DataConfig) -> list[str]:
-    """Returns the text of each row of a table, in the column that is the config's source."""
-    rows = [text for _, (text,) in tables.read_columns(path, [str(config.source)], config)]
-    documents = [text for text in rows if text.strip()]
-    if not documents:
-        raise InputError(f"{path} has no text")
-    if blank := len(rows) - len(documents):
-        _logger.warning("Dropped %d blank document%s from %s", blank, "s" * (blank > 1), path)
-    return documents

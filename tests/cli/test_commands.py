@@ -59,12 +59,21 @@ def test_help_shows_a_commands_own_flags(run, name):
 
 
 def test_translate_writes_one_line_for_each(run, tiny_run):
-    lines = ["the dog sees a cat .", "", "the " * 400, "a\u2028cow"]
-    status, output, errors = run(f"translate --model={tiny_run} --max_tokens=4", stdin="\r\n".join(lines).encode())
+    lines = ["the dog sees a cat .", "", "a\u2028cow"]
+    status, output, _ = run(f"translate --model={tiny_run} --max_tokens=4", stdin="\r\n".join(lines).encode())
     assert status == 0
-    assert "Line 3 is over the limit" in errors
     assert output.split("\n") == [*load(tiny_run).translate(lines, max_tokens=4), ""]
     assert output.split("\n")[1] == ""
+
+
+def test_a_long_line_is_refused_or_read_whole(run, tiny_run):
+    command = f"translate --model={tiny_run} --max_tokens=1 --n_best=1"
+    lines = "".join(f"{'the ' * 300}{end}\n" for end in ("dog", "cat")).encode()
+    status, _, errors = run(command, stdin=lines)
+    assert status == 2
+    assert "line 1 is longer than the model's limit of 256 tokens" in errors
+    dog, cat = run(command, "--context=400", stdin=lines)[1].splitlines()
+    assert dog != cat
 
 
 def test_n_best_and_evaluate(run, tiny_run, tmp_path):

@@ -74,6 +74,9 @@ def test_evaluate_gives_the_validation_loss_of_documents(run, tmp_path):
     write("val.jsonl", [*load_texts(config.data).validation, " "])
     scores = json.loads(run("evaluate --model=run --input=val.jsonl --source=text")[1])
     assert scores["loss"] == pytest.approx(validation_loss(tmp_path / "run"), rel=1e-5)
+    (tmp_path / "lines").write_text("1 the\n2 the sea\n")
+    assert "trained on separate documents" in run("evaluate --model=run --input=lines")[2]
+    assert json.loads(run("evaluate --model=run --input=lines --source=1")[1])["tokens"] == 5 + 9 + 2
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,8 @@ def test_evaluate_gives_the_validation_loss_of_documents(run, tmp_path):
         ("evaluate --model={translator} --input=text", "needs --reference"),
         ("evaluate --model={verse} --input=text --beam=2", "--beam is for scoring translations"),
         ("evaluate --model={verse} --input=text --reference=text --stride=2", "--stride is for a language model"),
+        ("evaluate --model={verse} --input=text --context=1000000000", "context must be from 1 to 262,144"),
+        ("evaluate --model={translator} --input=text --target=fr", "needs --source or --reference"),
         ("evaluate --model={verse} --input=-", "standard input has no text"),
         ("evaluate --model={verse} --input=text.csv", "--source"),
     ],

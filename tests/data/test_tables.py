@@ -103,14 +103,18 @@ def test_a_json_array_and_parquet(tmp_path):
             read(path)
 
 
-def test_quotes_that_could_swallow_rows_need_a_decision(tmp_path, caplog):
+def test_quotes_that_could_swallow_rows_need_a_decision(tmp_path):
     rows = [("a", '"Go'), ("b", "on"), ("c", 'now"'), ("d", "e")]
     tsv, comma = (saved(tmp_path, "\n".join(map(x.join, [("en", "fr"), *rows])), name) for x, name in ("\tt", ",c"))
-    with pytest.raises(InputError, match=r"lines 2 to 4.*--quotes"):
-        read(tsv)
+    for path in (tsv, comma):
+        with pytest.raises(InputError, match=r"lines 2 to 4.*--quotes"):
+            read(path)
     assert read(tsv, quotes="text") == read(comma, quotes="text") == rows
-    assert len(read(tsv, quotes="syntax")) == len(read(comma)) == 2
-    assert caplog.text.count("lines 2 to 4") == 1
+    assert len(read(tsv, quotes="syntax")) == len(read(comma, quotes="syntax")) == 2
+
+
+def test_a_document_of_several_lines_in_a_csv_file_needs_none(tmp_path):
+    assert read(saved(tmp_path, 'text,label\n"Good.\nVery good.",1\n'), ["text"]) == [("Good.\nVery good.",)]
 
 
 def test_quotes_that_could_swallow_a_column_need_a_decision(tmp_path):
@@ -119,11 +123,19 @@ def test_quotes_that_could_swallow_a_column_need_a_decision(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["", ","])
-def test_a_comma_that_may_have_shifted_a_row_gets_a_warning(tmp_path, caplog, end):
-    read(saved(tmp_path, f"en,fr,note\na,b{end}\nc,d{end}\n"))
-    assert not caplog.text
-    read(saved(tmp_path, f"en,fr,note\na,b{end}\nYes, please,Oui merci,\nc,d{end}\n"))
-    assert "line 3: has 4 fields" in caplog.text
+def test_a_comma_that_may_have_shifted_a_row_needs_a_decision(tmp_path, end):
+    assert read(saved(tmp_path, f"en,fr,note\na,b{end}\nc,d{end}\n")) == [("a", "b"), ("c", "d")]
+    path = saved(tmp_path, f"en,fr,note\na,b{end}\nYes, please,Oui merci{end}\nc,d{end}\n")
+    with pytest.raises(InputError, match=r"line 3: has \d fields where most rows have.*--quotes=syntax"):
+        read(path)
+    assert read(path, quotes="syntax")[1] == ("Yes", "please")
+
+
+def test_a_header_is_not_read_as_a_row_when_columns_are_given_by_number(tmp_path):
+    path = saved(tmp_path, "english\tfrench\ncat\tchat\n")
+    with pytest.raises(InputError, match="first row, english, french, may be a header"):
+        read(path, ["1", "2"])
+    assert read(path, ["1", "2"], header=False) == [("english", "french"), ("cat", "chat")]
 
 
 def test_a_table_without_a_header_is_read_by_number(tmp_path):
