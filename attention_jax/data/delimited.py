@@ -58,15 +58,14 @@ def first_row(path: Path, text: str) -> list[str]:
 
 
 def evident_columns(text: str) -> list[str]:
-    """Returns the first row's fields if the text can only be a table, and nothing if it could be prose.
+    """Returns the fields of the first row below any title, or nothing if the text could be prose.
 
     Nearly all rows after it must have as many. Prose has commas too, so without tabs it must also look like a header.
     """
     lines = [line for line in _first_lines(text) if line.strip(f" {_DELIMITERS}")]
-    for delimiter in _DELIMITERS:
-        title_lines = next((index for index, line in enumerate(lines) if delimiter in line), len(lines))
-        first, *others = list(csv.reader(lines[title_lines:], delimiter=delimiter)) or [[]]
-        names = [field for field in first if field.strip()]
+    for title_lines, delimiter in itertools.product(range(len(lines)), _DELIMITERS):
+        first, *others = csv.reader(lines[title_lines:], delimiter=delimiter)
+        names = [field.rstrip() for field in first if field.strip()]
         alike = sum(len(fields) == len(first) and bool(fields[0].strip()) for fields in others)
         if len(names) > 1 and alike > max(0.75 * len(others), title_lines) and (delimiter == "\t" or _is_header(names)):
             return [tidy(name)[:40] for name in names]

@@ -22,9 +22,10 @@ def has_table_name(path: Path) -> bool:
 
 def refuse_table(path: Path, text: str, config: DataConfig) -> None:
     """Raises if a text that was given without a column is a table, by its name or by its content."""
+    columns = records.json_columns(text) or delimited.evident_columns(text)
     if has_table_name(path):
-        raise needs_column(path, records.json_columns(text) or delimited.first_row(path, text))
-    if config.quotes != "text" and (columns := records.json_columns(text) or delimited.evident_columns(text)):
+        raise needs_column(path, columns or delimited.first_row(path, text))
+    if columns and config.quotes != "text":
         raise InputError(f"{needs_column(path, columns)}. To read it as plain text all the same, give --quotes=text")
 
 

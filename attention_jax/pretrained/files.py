@@ -67,7 +67,7 @@ def _from_hub(name: str, filename: str) -> Path | None:
         if getattr(getattr(cause, "response", None), "status_code", None) != 404:
             raise InputError(
                 f"{name} is no folder here, its {filename} is not cached, and the Hugging Face hub did not say whether "
-                f"it exists ({_brief(cause)}); check the network and try again, or pass a folder that holds the model"
+                f"it exists ({_brief(cause)}); check the name and the network, or pass a folder that holds the model"
             ) from None
     _record_absence(hub, name, filename)
     return None

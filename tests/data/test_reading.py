@@ -15,7 +15,7 @@ TABLES = {
     "JSON Lines": "\n".join(map(json.dumps, RECORDS)),
     "JSON array": json.dumps(RECORDS, indent=1),
     "CSV": 'id,text\n1,"Yes, it is."\n2,No.\n',
-    "CSV with a title": "Answers\n\nid;text\n1;Yes, it is.\n;\n2;No.\n;\n",
+    "CSV with a title": "Answers;\n\nid;text\n1;Yes, it is.\n;\n2;No.\n;\n",
     "TSV": "id\ttext\n1\tYes, it is.\n2\tNo.\n",
 }
 PROSE = [
