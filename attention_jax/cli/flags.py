@@ -184,5 +184,5 @@ def _check_outputs(values: flags.FlagValues) -> None:
     from attention_jax.runs import ownership
 
     for flag in ownership.OUTPUTS:
-        if flag in values and values[flag].value:
-            ownership.check_output(Path(values[flag].value), flag)
+        if flag in values and (path := values[flag].value):
+            ownership.check_output(Path(path), flag)

@@ -42,8 +42,10 @@ def data_config(flags: FlagValues) -> "DataConfig":
     """Returns the columns and the way of reading that the flags give."""
     from attention_jax.data import DataConfig
 
-    names = [name for name in ("source", "target", "encoding", "header", "quotes") if name in flags]
-    return DataConfig(**{name: flags[name].value for name in names})
+    target = flags.target if "target" in flags else None
+    return DataConfig(
+        source=flags.source, target=target, encoding=flags.encoding, header=flags.header, quotes=flags.quotes
+    )
 
 
 def has_references(flags: FlagValues) -> bool:
