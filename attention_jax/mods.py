@@ -7,6 +7,7 @@ Each is a function of scalars, as your own would be, and combines with yours. Be
 key's.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from jaxtyping import ArrayLike, Integer, Real, Shaped
 
 from attention_jax import masks, positions
 from attention_jax._core import meshes
+from attention_jax._core.conventions import widen
 from attention_jax._core.modifications import MaskMod, Mod, ScoreMod
 
 __all__ = [
@@ -58,7 +60,7 @@ def alibi(num_heads: int) -> ScoreMod:
         >>> round(output[0, 0, 0].item(), 3)  # The first head's slope is a half.
         0.378
     """
-    return Mod("score_mod", _alibi, (positions.alibi_slopes(num_heads),), (("heads", num_heads),))
+    return Mod("score_mod", _Alibi(num_heads), (), (("heads", num_heads),))
 
 
 def relative_bias(table: Real[ArrayLike, "buckets N"], *, bidirectional: bool, max_distance: int = 128) -> ScoreMod:
@@ -77,7 +79,7 @@ def relative_bias(table: Real[ArrayLike, "buckets N"], *, bidirectional: bool, m
     References:
         Raffel et al. 2020, https://arxiv.org/abs/1910.10683
     """
-    table = jnp.asarray(table)
+    table = widen(table)
     distances = np.arange(-max_distance, max_distance + 1)
     options = {"bidirectional": bidirectional, "num_buckets": len(table), "max_distance": max_distance}
     buckets = positions.relative_buckets(np.zeros(1, int), distances, **options)[0]  # type: ignore[arg-type]
@@ -145,7 +147,7 @@ def documents(ids: Shaped[ArrayLike, "*B L"]) -> MaskMod:
         ids[i] == ids[j]
 
     Args:
-        ids: The document of each key, for all examples or for each.
+        ids: The document of each key, for all examples or for each. A query outside the keys is in no document.
 
     Returns:
         A `mask_mod`.
@@ -214,9 +216,11 @@ def chain(*score_mods: ScoreMod) -> ScoreMod:
     return _joined("score_mod", _chain, score_mods)
 
 
-def at_positions(score_mod: ScoreMod, query_positions: Array, key_positions: Array) -> ScoreMod:
-    """Gives a `score_mod` each token's position [B,L] in place of its index, as packed rows and caches need."""
-    return Mod("score_mod", _at_positions, (score_mod, query_positions, key_positions))
+def at_positions(mod: Callable[..., Array], query_positions: Array, key_positions: Array) -> Callable[..., Array]:
+    """Gives a mod of either kind each token's position [B,L] in place of its index, as packed rows and caches need."""
+    if not isinstance(mod, Mod):
+        return functools.partial(_at_positions, mod, query_positions, key_positions)
+    return Mod(mod.kind, _at_positions, (mod, query_positions, key_positions), mod.sizes)
 
 
 def _joined(kind: str, function: Callable[..., Array], mods: tuple[Callable[..., Array], ...]) -> Callable[..., Array]:
@@ -233,8 +237,14 @@ def _examples(by_example: Array) -> tuple[tuple[str, int], ...]:
     return () if len(by_example) == 1 else (("examples", len(by_example)),)
 
 
-def _alibi(slopes: Array, logits: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
-    return logits - slopes[head] * jnp.abs(key - query)
+@dataclasses.dataclass(frozen=True)
+class _Alibi:
+    """The slopes are no operand, since nothing needs their gradient."""
+
+    num_heads: int
+
+    def __call__(self, logits: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
+        return logits - positions.alibi_slopes(self.num_heads)[head] * jnp.abs(key - query)
 
 
 def _bias_by_distance(biases: Array, logits: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
@@ -242,11 +252,9 @@ def _bias_by_distance(biases: Array, logits: Array, batch: Array, head: Array, q
     return logits + biases[head][jnp.clip(key - query, -farthest, farthest) + farthest]
 
 
-def _at_positions(
-    mod: Mod, queries: Array, keys: Array, logits: Array, batch: Array, head: Array, *index: Array
-) -> Array:
-    query, key = index
-    return mod(logits, batch, head, queries[batch, query], keys[batch, key])
+def _at_positions(mod: Callable[..., Array], queries: Array, keys: Array, *arguments: Array) -> Array:
+    *logits, batch, head, query, key = arguments
+    return mod(*logits, batch, head, queries[batch, query], keys[batch, key])
 
 
 def _window(left: int, right: int, batch: Array, head: Array, query: Array, key: Array) -> Array:
@@ -263,7 +271,7 @@ def _in_prefix(lengths: Array, batch: Array, head: Array, query: Array, key: Arr
 
 def _same_document(ids: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
     row = _of_example(ids, batch)
-    return row[query] == row[key]
+    return row.at[query].get(mode="fill", wrap_negative_indices=False) == row[key]
 
 
 def _neighborhood(width: int, radius: int, batch: Array, head: Array, query: Array, key: Array) -> Array:

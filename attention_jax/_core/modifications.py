@@ -11,19 +11,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 from jaxtyping import Bool, Float, Integer
 
-from attention_jax._core import meshes
+from attention_jax._core import meshes, overruns
+from attention_jax._core.scalar_programs import ScalarProgram, is_inexact, without_half_precision
 
 _Index: TypeAlias = Integer[Array, ""]
 # (logits, batch, head, query_index, key_index) -> logits
 ScoreMod = Callable[[Float[Array, ""], _Index, _Index, _Index, _Index], Float[Array, ""]]
 # (batch, head, query_index, key_index) -> bool
 MaskMod = Callable[[_Index, _Index, _Index, _Index], Bool[Array, ""]]
+# The indices of a query and a key. None stands for one that is not known.
+Pair: TypeAlias = tuple[int | None, int | None]
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +35,7 @@ class Mod:
 
     Attributes:
         kind: "score_mod" or "mask_mod".
-        sizes: How many "examples", "heads" or "keys" its arrays were made for. JAX would clamp an index past the end.
+        sizes: How many "examples", "heads" or "keys" its arrays were made for.
     """
 
     kind: str = dataclasses.field(metadata={"static": True})
@@ -47,11 +49,11 @@ class Mod:
     @property
     def numbers(self) -> list[Array]:
         """The arrays that can have a gradient."""
-        return [x for x in jax.tree.leaves(self) if _is_inexact(x)]
+        return [x for x in jax.tree.leaves(self) if is_inexact(x)]
 
     def with_numbers(self, numbers: Sequence[Any], *, keep_others: bool = True) -> "Mod":
         waiting = iter(numbers)
-        return jax.tree.map(lambda x: next(waiting) if _is_inexact(x) else x if keep_others else None, self)
+        return jax.tree.map(lambda x: next(waiting) if is_inexact(x) else x if keep_others else None, self)
 
 
 class Indices(NamedTuple):
@@ -69,12 +71,37 @@ class Indices(NamedTuple):
         return cls(batch, head, query + query_offset, key)
 
 
-def check_score_mod(score_mod: ScoreMod | None, query: Array, key: Array, dtype: Any) -> Mod | None:
-    return None if score_mod is None else _checked("score_mod", score_mod, query, key, [dtype, *[jnp.int32] * 4])
+def check_score_mod(
+    score_mod: ScoreMod | None, query: Array, key: Array, dtype: Any, offset: Array | int = 0
+) -> Mod | None:
+    types = [dtype, *[jnp.int32] * 4]
+    return None if score_mod is None else _checked("score_mod", score_mod, query, key, types, offset)
 
 
-def check_mask_mod(mask_mod: MaskMod | None, query: Array, key: Array) -> Mod | None:
-    return None if mask_mod is None else _checked("mask_mod", mask_mod, query, key, [jnp.int32] * 4)
+def check_mask_mod(mask_mod: MaskMod | None, query: Array, key: Array, offset: Array | int = 0) -> Mod | None:
+    return None if mask_mod is None else _checked("mask_mod", mask_mod, query, key, [jnp.int32] * 4, offset)
+
+
+def check_reads(mod: Mod, query: Array, pairs: Sequence[Pair]) -> None:
+    """Raises if a user's function reads outside an array, for the last example and head at one of these pairs."""
+    if not isinstance(mod.function, ScalarProgram) or not query.size:
+        return
+    for query_index, key_index in pairs:
+        indices = (math.prod(query.shape[:-3]) - 1, query.shape[-2] - 1, query_index, key_index)
+        if overrun := overruns.find(mod.function.jaxpr, indices):
+            place = ", ".join(f"{x} {n}" for x, n in zip(Indices._fields, indices, strict=True) if n is not None)
+            raise ValueError(
+                f"{mod.kind} reads outside axis {overrun.axis} of an array of shape {overrun.shape}, at {place}; "
+                "give it a larger array, or jnp.clip the index"
+            )
+
+
+def indices_used(mod: Mod) -> set[str]:
+    """Returns those of "batch", "head", "query" and "key" that the function reads."""
+    logits = [jnp.zeros(())] if mod.kind == "score_mod" else []
+    jaxpr = jax.make_jaxpr(lambda *index: mod(*logits, *index))(*[jnp.zeros((), jnp.int32)] * 4).jaxpr
+    used = {atom for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
+    return {name for name, variable in zip(Indices._fields, jaxpr.invars, strict=True) if variable in used}
 
 
 def modify_scores(mod: Mod, logits: Array, indices: Indices) -> Array:
@@ -92,9 +119,9 @@ def modify_scores(mod: Mod, logits: Array, indices: Indices) -> Array:
 
 def make_mask(mod: Mod, indices: Indices) -> Array:
     """Returns a `mask_mod`'s mask [#B,#N,T,S]. It has size 1 on the axes whose index the function ignores."""
-    jaxpr = jax.make_jaxpr(lambda *index: mod(*index))(*(jnp.zeros_like(x, shape=()) for x in indices)).jaxpr
-    used = {atom for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
-    batch, head = (x if variable in used else x[:1] for x, variable in zip(indices[:2], jaxpr.invars, strict=False))
+    used = indices_used(mod)
+    batch = indices.batch if "batch" in used else indices.batch[:1]
+    head = indices.head if "head" in used else indices.head[:1]
     return _over_grid(mod)(batch, head, indices.query, indices.key)
 
 
@@ -118,11 +145,14 @@ def _over_grid(function: Callable[..., Array], *logits_axis: int) -> Callable[..
     return function
 
 
-def _checked(name: str, function: Callable[..., Array], query: Array, key: Array, types: list[Any]) -> Mod:
+def _checked(
+    name: str, function: Callable[..., Array], query: Array, key: Array, types: list[Any], offset: Array | int
+) -> Mod:
     """Traces the function on scalars, checks its result, and returns it as a `Mod`."""
     if not callable(function):
         instead = "bias" if name == "score_mod" else "mask"
         raise TypeError(f"{name} is a {type(function).__name__} but must be a function; pass an array as {instead}")
+    last_query = offset + query.shape[-3] - 1 if isinstance(offset, int) else None
     if isinstance(function, Mod):
         if function.kind != name:
             raise TypeError(f"{name} was given a {function.kind}")
@@ -130,6 +160,8 @@ def _checked(name: str, function: Callable[..., Array], query: Array, key: Array
         for what, size in function.sizes:
             if size != present[what]:
                 raise ValueError(f"{name} was made for {size} {what}, but the call has {present[what]}")
+            if what == "keys" and last_query is not None and last_query >= size:
+                raise ValueError(f"{name} was made for {size} positions, but the last query is at {last_query}")
         return function
     scalars = meshes.varying_like([jnp.zeros((), dtype) for dtype in types], query)
     try:
@@ -151,53 +183,22 @@ def _checked(name: str, function: Callable[..., Array], query: Array, key: Array
         raise TypeError(
             f"{name} returned {result.dtype}{list(result.shape)} for one query and key, but must return {wanted}"
         )
-    return Mod(name, _Traced(traced.jaxpr), tuple(map(jnp.asarray, traced.consts)))
+    mod = Mod(name, ScalarProgram(traced.jaxpr), tuple(without_half_precision(jnp.asarray(x)) for x in traced.consts))
+    check_reads(mod, query, [(last_query, None), (None, key.shape[-3] - 1)])
+    if jax.typeof(query).sharding.mesh.manual_axes:
+        _check_arrays_are_local(name, traced.jaxpr, query)
+    return mod
 
 
-@dataclasses.dataclass(frozen=True)
-class _Traced:
-    """A jaxpr as a function of its constants and inputs. Two traces of one function are equal, so `jit` is reused."""
+def _check_arrays_are_local(name: str, jaxpr: Any, query: Array) -> None:
+    """Under `shard_map`, every device would read the first entries of an array that covers all examples or heads."""
 
-    jaxpr: Any = dataclasses.field(compare=False)
-    structure: tuple[Any, ...] = ()
+    def read_at(axis: str, index: int) -> overruns.Overrun | None:
+        return overruns.find(jaxpr, [index if field == axis else None for field in Indices._fields])
 
-    def __post_init__(self) -> None:
-        numbers: dict[Any, int] = {}
-
-        def describe(atom: Any) -> Any:
-            is_literal = isinstance(atom, Literal)
-            return atom.aval, np.asarray(atom.val).tobytes() if is_literal else numbers.setdefault(atom, len(numbers))
-
-        ends = tuple(map(describe, (*self.jaxpr.constvars, *self.jaxpr.invars, *self.jaxpr.outvars)))
-        eqns = [(x.primitive, *x.params.items(), *map(describe, (*x.invars, *x.outvars))) for x in self.jaxpr.eqns]
-        object.__setattr__(self, "structure", (ends, *eqns))
-
-    def __call__(self, *arguments: Any) -> Array:
-        return _evaluate(self.jaxpr, arguments)[0]
-
-
-def _evaluate(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Like JAX's `eval_jaxpr`, but on arrays that may be sharded otherwise than those that it was traced with."""
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in ("pvary", "reshard"):
-            results = operands
-        elif eqn.primitive.name == "jit":
-            results = _evaluate(eqn.params["jaxpr"].jaxpr, [*eqn.params["jaxpr"].consts, *operands])
-        else:
-            params = {name: None if name.endswith("sharding") else x for name, x in eqn.params.items()}
-            results = eqn.primitive.bind(
-                *meshes.varying_like(operands, operands), **eqn.primitive.get_bind_params(params)
+    for axis, count in (("batch", math.prod(query.shape[:-3])), ("head", query.shape[-2])):
+        if (indexed := read_at(axis, 2**24)) and not read_at(axis, count):
+            raise ValueError(
+                f"under shard_map, {axis} counts from 0 to {count - 1} on each device, but {name} uses it to index an "
+                f"array of shape {indexed.shape}; pass that array through shard_map, split as the queries are"
             )
-            results = results if eqn.primitive.multiple_results else [results]
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)

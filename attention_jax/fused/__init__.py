@@ -68,7 +68,8 @@ def dot_product_attention(
         soft_cap: c in cap(z) = c · tanh(z / c). By default there is no cap.
         sink_logits: One more logit for each head's softmax, whose weight is discarded.
         score_mod: A function (logits, batch, head, query_index, key_index) -> logits, written as if for scalars. It may
-            index arrays that it closes over, and those get gradients. `query_index` includes `query_offset`.
+            index arrays that it closes over, and those get gradients. `query_index` includes `query_offset`, which
+            is required with T != S if the function reads it.
         mask_mod: Likewise, (batch, head, query_index, key_index) -> bool, with True = attend. See `mods` for both.
         query_segments: The sequence that each query belongs to, in packed rows. It sees only that sequence's keys.
         key_segments: The same for each key, by default `query_segments`.

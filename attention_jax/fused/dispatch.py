@@ -1,12 +1,15 @@
 """Chooses a back end and runs it. One that is asked for by name either runs or raises, and never falls back."""
 
+import dataclasses
 import functools
+import math
 
 import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from attention_jax._core import meshes
+from attention_jax._core.conventions import widen
 from attention_jax._core.interception import interceptable
 from attention_jax.errors import check_choice
 from attention_jax.fused import blockwise, cudnn, dense, splash, support
@@ -68,7 +71,19 @@ def _run(problem: Problem, implementation: str | None, detail: Detail) -> tuple:
     tiling = None
     if name != "dense" and 0 not in problem.logits_shape:
         tiling = Tiling.choose(problem, side=_limits()["side"], elements=_limits()["elements"])
-    return _in_plain_jax(problem, detail, tiling, name == "blockwise")
+    output, rows = _in_plain_jax(_with_exact_sums(problem), detail, tiling, name == "blockwise")
+    return output.astype(problem.value.dtype), rows
+
+
+def _with_exact_sums(problem: Problem) -> Problem:
+    """Widens the half-precision inputs that would spoil a gradient which is summed over many positions."""
+    if problem.has_learned_scoring:
+        # A gain's gradient is what is left when each row's terms cancel, so the products must not round those.
+        inputs = {name: widen(getattr(problem, name)) for name in ("query", "key", "value")}
+        problem = dataclasses.replace(problem, **inputs)
+    if problem.bias is not None and problem.bias.size < math.prod(problem.logits_shape):
+        problem = dataclasses.replace(problem, bias=widen(problem.bias))
+    return problem
 
 
 @jax.jit(static_argnames=("detail", "tiling", "recomputing"))

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike
 
 from attention_jax import masks, scorers
 from attention_jax._core import conventions, modifications
-from attention_jax._core.modifications import Indices, MaskMod, Mod, ScoreMod
+from attention_jax._core.modifications import Indices, MaskMod, Mod, Pair, ScoreMod
 from attention_jax._core.products import current_precision
 from attention_jax.stats.rows import RowGradients
 
@@ -102,7 +102,7 @@ class Problem:
             soft_cap = float(soft_cap) if isinstance(soft_cap, int | float) else scorers.cap_or_nan(soft_cap, dtype)
         if sink_logits is not None and jnp.asarray(sink_logits).shape != shape[-3:-2]:
             raise ValueError(f"sink_logits has shape {jnp.asarray(sink_logits).shape} but needs ({shape[-3]},)")
-        return cls(
+        problem = cls(
             query=query,
             key=key,
             value=value,
@@ -119,11 +119,33 @@ class Problem:
             right=right,
             guard=guard,
             precision=current_precision(),
-            score_mod=modifications.check_score_mod(score_mod, query, key, dtype),
-            mask_mod=modifications.check_mask_mod(mask_mod, query, key),
+            score_mod=modifications.check_score_mod(score_mod, query, key, dtype, offset),
+            mask_mod=modifications.check_mask_mod(mask_mod, query, key, offset),
             query_segments=query_segments,
             key_segments=key_segments,
         )
+        for mod in filter(None, (problem.score_mod, problem.mask_mod)):
+            if query_offset is None and shape[-2] != shape[-1] and "query" in modifications.indices_used(mod):
+                raise ValueError(
+                    f"{mod.kind} reads the query's index, so with {shape[-2]} queries and {shape[-1]} keys it needs "
+                    "query_offset: the position of the first query among the keys, or 0 for cross-attention"
+                )
+            modifications.check_reads(mod, query, problem._outermost_pairs(mod))
+        return problem
+
+    def _outermost_pairs(self, mod: Mod) -> list[Pair]:
+        """Pairs the first and the last query with the first and last keys that they see, if those are known."""
+        *_, num_queries, num_keys = self.logits_shape
+        other_mod = None if mod is self.mask_mod else self.mask_mod
+        if any(x is not None for x in (self.traced_offset, self.bias, self.mask, self.query_segments, other_mod)):
+            return []
+        pairs: list[Pair] = []
+        for index in (self.static_offset, self.static_offset + num_queries - 1):
+            lowest = 0 if self.left is None else max(index - self.left, 0)
+            highest = num_keys - 1 if self.right is None else min(index + self.right, num_keys - 1)
+            if lowest <= highest:
+                pairs += [(index, lowest), (index, highest)]
+        return pairs
 
     def flattened(self) -> "Problem":
         """Returns the same problem with exactly one batch axis, as the back ends take it."""
@@ -177,6 +199,12 @@ class Problem:
         if any(x is not None for x in (*hiding, self.traced_offset)):
             return True
         return self.right is not None and (self.static_offset != 0 or self.query.shape[-3] != self.key.shape[-3])
+
+    @property
+    def has_learned_scoring(self) -> bool:
+        """Whether an array changes the scores, whose gradient would be a sum over all of them."""
+        has_arrays = self.score_mod is not None and bool(self.score_mod.numbers)
+        return has_arrays or not all(isinstance(x, float | None) for x in (self.scale, self.soft_cap))
 
     def with_whole_mask(self) -> "Problem":
         """Returns a flattened problem with its `mask_mod` and its segments written out in its mask."""

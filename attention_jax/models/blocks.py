@@ -189,7 +189,7 @@ class Stack(nnx.Module):
         if caches:
             rows = jnp.arange(len(embedded))[:, None]
             key_positions = caches[0].positions.at[rows, layout.slots].set(layout.positions)
-        relative = self._relative_positions(layout.positions, key_positions)
+        relative = self._relative_positions(layout.positions, key_positions, has_cache=bool(caches))
         rngs = split_rng(rng, 1 + self._RNGS_PER_BLOCK * len(self.blocks))
         x = self._add_positions(embedded, layout.positions)
         if self.embedding_norm is not None:
@@ -217,24 +217,24 @@ class Stack(nnx.Module):
             return x + look_up(self.position_table, positions)
         return x
 
-    def _relative_positions(self, queries: Array, keys: Array) -> dict[str, Any]:
+    def _relative_positions(self, queries: Array, keys: Array, *, has_cache: bool) -> dict[str, Any]:
         """Returns the self-attention's argument for ALiBi or T5's bias.
 
         A small bias is made once for all layers. A large one would take T×S memory, so it is a `score_mod`.
         """
         config = self.config
         is_large = queries.shape[1] * keys.shape[1] > _LARGEST_BIAS
-        if is_large and support.has(config.attention.implementation, support.Feature.SCORE_MOD):
-            if config.positions == "alibi":
-                return {"score_mod": mods.at_positions(mods.alibi(config.num_heads), queries, keys)}
-            if config.positions == "t5" and self.position_table is not None:
-                by_distance = mods.relative_bias(
-                    self.position_table[...],
-                    bidirectional=not self.is_causal,
-                    max_distance=config.relative_max_distance,
-                )
-                return {"score_mod": mods.at_positions(by_distance, queries, keys)}
-        return {"bias": self._relative_bias(queries, keys)}
+        takes_mod = support.has(config.attention.implementation, support.Feature.SCORE_MOD)
+        if not (is_large and takes_mod and config.positions in ("alibi", "t5")):
+            return {"bias": self._relative_bias(queries, keys)}
+        if self.position_table is None:
+            by_distance = mods.alibi(config.num_heads)
+        else:
+            by_distance = mods.relative_bias(
+                self.position_table[...], bidirectional=not self.is_causal, max_distance=config.relative_max_distance
+            )
+        # With a cache, the layer itself gives it the positions.
+        return {"score_mod": by_distance if has_cache else mods.at_positions(by_distance, queries, keys)}
 
     def _relative_bias(self, queries: Array, keys: Array) -> Array | None:
         config = self.config

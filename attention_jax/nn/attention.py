@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Integer, PRNGKeyArray, Real
 
-from attention_jax import masks
+from attention_jax import masks, mods
 from attention_jax import positions as position_encodings
 from attention_jax._core.conventions import check_mask
 from attention_jax._core.modifications import MaskMod, ScoreMod
@@ -152,7 +152,8 @@ class Attention(nnx.Module):
             is_causal: Hide the keys that come after each query.
             is_real: False at padded queries, which the probes then leave out of their statistics.
             rng: The key for attention dropout, which is off without one.
-            score_mod: As in `dot_product_attention`, with any scorer. It gets each token's index, not its position.
+            score_mod: As in `dot_product_attention`, with any scorer. It gets each token's index or, in self-attention
+                to a cache, its position, so that decoding step by step gives what the whole pass does.
             mask_mod: Likewise.
             query_segments: The sequence that each query belongs to, in packed rows.
             key_segments: The same for each key, by default `query_segments`.
@@ -162,8 +163,12 @@ class Attention(nnx.Module):
         """
         if memory is None and self.is_cross:
             raise ValueError("a layer built with memory_dim needs memory=layer.project_memory(...)")
-        if is_causal and positions is None and memory is not None and memory.key.shape[1] != inputs.shape[1]:
-            raise ValueError("causal attention to a memory of another length needs the queries' positions")
+        has_mod = score_mod is not None or mask_mod is not None
+        needs_positions = is_causal or (not self.is_cross and (has_mod or self.spec.window is not None))
+        if needs_positions and positions is None and memory is not None and memory.key.shape[1] != inputs.shape[1]:
+            raise ValueError(
+                "causal attention, a window or a mod over a memory of another length needs the queries' positions"
+            )
         positions = _check_inputs("inputs", inputs, positions)
         window = None if self.is_cross else self.spec.window
         gaussian = None
@@ -179,6 +184,11 @@ class Attention(nnx.Module):
                 mask = masks.combine(mask, abs(distance) <= min(window, jnp.iinfo(distance.dtype).max))
             window = None
             is_causal = False
+            if not self.is_cross:
+                score_mod, mask_mod = (
+                    mods.at_positions(mod, positions, memory.positions) if callable(mod) else mod
+                    for mod in (score_mod, mask_mod)
+                )
             if self.is_cross and self.spec.local is not None:
                 mask, gaussian = self._local_window(inputs, positions, memory, mask)
 
@@ -193,6 +203,7 @@ class Attention(nnx.Module):
             bias=bias,
             mask=mask,
             is_causal=is_causal,
+            query_offset=0 if has_mod else None,
             window=window,
             reweight=reweight if gaussian is not None or (rng is not None and self.spec.dropout) else None,
             is_real=is_real,

@@ -77,9 +77,24 @@ def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Para
 
 def look_up(table: nnx.Param, indices: Array) -> Array:
     """Returns the table's rows at the indices. An index outside the table gives NaN, never another row."""
+    return _rows_at(table[...], jnp.asarray(indices))
+
+
+@jax.custom_jvp
+def _rows_at(table: Array, indices: Array) -> Array:
+    return _gather(table, indices, jnp.nan)
+
+
+@_rows_at.defjvp
+def _rows_at_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Sums a row's gradient in float32. In bfloat16, the sum for a common token would soon stop growing."""
+    table, indices = primals
+    return _rows_at(table, indices), _gather(widen(tangents[0]), indices, 0).astype(table.dtype)
+
+
+def _gather(table: Array, indices: Array, outside: float) -> Array:
     sharding = meshes.out_sharding(indices, *meshes.explicit_axes(indices), None)
-    rows = table[...].at[indices]
-    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
+    return table.at[indices].get(mode="fill", fill_value=outside, wrap_negative_indices=False, out_sharding=sharding)
 
 
 def spectral_norm(kernel: Array) -> Array:

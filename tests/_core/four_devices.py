@@ -123,6 +123,15 @@ def test_modifications(layout, implementation):
     assert_same(result, jax.jit(run)(*arguments))
 
 
+@pytest.mark.parametrize("axis", ["batch", "head"])
+def test_manual_axes_refuse_an_array_that_covers_all_devices(axis):
+    def run(x, gains):
+        return dot_product_attention(x, x, x, score_mod=lambda z, b, h, q, k: z * gains[b if axis == "batch" else h])
+
+    with pytest.raises(ValueError, match=f"{axis} counts from 0 to 1 on each device"):
+        Layout("manual").compile(run, (ARGUMENTS["query"][0], np.arange(4.0)), (BY_TOKEN, P()), BY_TOKEN)
+
+
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 @pytest.mark.parametrize("has_context", [False, True])
 @pytest.mark.usefixtures("small_blocks")

@@ -171,14 +171,98 @@ def test_hidden_blocks_are_skipped(hiding, monkeypatch):
     assert len(computed) == 2 * 3
 
 
-def test_nan_behind_a_mask_mod_or_in_a_hidden_keys_score_reaches_nothing():
+@pytest.mark.parametrize("implementation", ["dense", "blockwise"])
+def test_nan_behind_a_mask_mod_or_in_a_hidden_keys_score_reaches_nothing(implementation):
     def run(query, key, value):
         options = {"mask_mod": lambda b, h, q, k: k < q - 20, "score_mod": lambda z, b, h, q, k: z * jnp.log(q - k)}
-        return jax.value_and_grad(lambda *x: dot_product_attention(*x, **options).sum(), (0, 1, 2))(query, key, value)
+        attention = functools.partial(dot_product_attention, **options, implementation=implementation)
+        return jax.value_and_grad(lambda *x: attention(*x).sum(), (0, 1, 2))(query, key, value)
 
     poisoned = [x.copy() for x in QKV]
     poisoned[0][:, :21] = poisoned[1][:, 16:] = poisoned[2][:, 16:] = np.nan
     jax.tree.map(functools.partial(assert_allclose, equal_nan=False), jax.jit(run)(*poisoned), jax.jit(run)(*QKV))
+
+
+# Each takes four numbers, a logit and the distance back to its key, and is not finite for some later key.
+ONLY_FOR_EARLIER_KEYS = {
+    "logarithm": lambda w, z, d: z - w[0] * jnp.log1p(w[1] * d),
+    "power": lambda w, z, d: z * w[0] - (d + 1.0) ** w[1],
+    "overflow": lambda w, z, d: z * jnp.exp(-9 * w[0] * d) + w[1] / (d + 1),
+    "network": lambda w, z, d: z + w[2:] @ jax.nn.softplus(w.reshape(2, 2) @ jnp.log(jnp.array([d + 1, d + 2]))),
+}
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("implementation", ["blockwise", "dense", "blockwise_jvp"])
+@pytest.mark.parametrize("name", ONLY_FOR_EARLIER_KEYS)
+def test_hidden_keys_do_not_poison_the_gradient_of_its_arrays(name, implementation):
+    def loss(weights, query, *, is_fused):
+        function = functools.partial(ONLY_FOR_EARLIER_KEYS[name], weights)
+        if is_fused:
+            options = {"score_mod": lambda z, b, h, q, k: function(z, q - k), "implementation": implementation}
+            return jnp.sin(dot_product_attention(query, *QKV[1:], is_causal=True, **options)).sum()
+
+        def scorer(query, key):
+            return jnp.vectorize(function)(scorers.scaled_dot(query, key), abs(T - S))
+
+        return jnp.sin(attend(query, *QKV[1:], is_causal=True, scorer=scorer).output).sum()
+
+    found, wanted = (
+        jax.jit(jax.grad(functools.partial(loss, is_fused=x), (0, 1)))(jnp.array([0.6, 0.5, 0.3, -0.4]), QKV[0])
+        for x in (True, False)
+    )
+    jax.tree.map(functools.partial(close, equal_nan=False), found, wanted)
+
+
+SHORT = np.linspace(0, 1, 9, dtype="f")
+
+
+def short(index):
+    return jnp.asarray(SHORT)[index]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score_mod": lambda z, b, h, q, k: z * jnp.ones(3)[h]}, r"axis 0 of an array of shape \(3,\), at .*head 3"),
+        ({"score_mod": lambda z, b, h, q, k: z + short(q - k), "is_causal": True}, "query 36, key 0"),
+        ({"score_mod": lambda z, b, h, q, k: z + short(k // 4), "mask": S <= T}, "key 36"),
+        ({"score_mod": lambda z, b, h, q, k: z + jnp.ones((9, 1, 4))[k, None, :, h].sum()}, "key 36"),
+        ({"mask_mod": lambda b, h, q, k: (k <= q) & (short(q) == short(k))}, "mask_mod reads outside"),
+        ({"mask_mod": mods.all_of(mods.documents(DOCUMENTS[:, :9]), own_mask)}, "mask_mod reads outside"),
+        ({"mask_mod": mods.documents(DOCUMENTS), "query_offset": 1}, "37 positions, but the last query is at 37"),
+    ],
+)
+def test_a_read_past_the_end_is_refused_even_under_jit(options, message):
+    with pytest.raises(ValueError, match=message):
+        jax.jit(functools.partial(dot_product_attention, **options)).trace(*QKV)
+
+
+@pytest.mark.parametrize(
+    ("bias", "limits"),
+    [
+        (lambda d: short(d), {"local_window_size": (8, 0)}),
+        (lambda d: short(d), {"mask": (S <= T) & (T - S < 9)}),
+        (lambda d: jnp.where(d < 9, short(d), 0), {"is_causal": True}),
+        (lambda d: (d < 9) * short(d), {"is_causal": True}),
+    ],
+)
+def test_a_read_past_the_end_that_changes_nothing_is_taken(bias, limits):
+    found = dot_product_attention(*QKV, score_mod=lambda z, b, h, q, k: z + bias(q - k), **limits)
+    close(found, oracle.attention(*QKV, bias=(T - S < 9) * (T - S) / 8, **limits))
+
+
+def test_a_query_past_the_keys_is_in_no_document():
+    found = dot_product_attention(*QKV, mask_mod=mods.documents(DOCUMENTS), query_offset=jnp.asarray(30))
+    assert np.array_equal(np.any(found, axis=(0, 2, 3)), INDEX < 7)
+
+
+def test_fewer_queries_than_keys_need_an_offset_only_if_their_index_is_read():
+    last = (QKV[0][:, -1:], *QKV[1:])
+    for options in ({"score_mod": mods.alibi(HEADS)}, {"mask_mod": own_mask}):
+        with pytest.raises(ValueError, match="1 queries and 37 keys it needs query_offset"):
+            dot_product_attention(*last, **options)
+    close(dot_product_attention(*last, mask_mod=lambda b, h, q, k: k < 5), oracle.attention(*last, mask=S < 5))
 
 
 def test_a_function_is_compiled_once_but_sees_what_it_closes_over_change():

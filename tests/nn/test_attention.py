@@ -7,7 +7,7 @@ import pytest
 from flax import linen, nnx
 from numpy.testing import assert_allclose
 
-from attention_jax import masks, normalizers, probes, scorers
+from attention_jax import masks, mods, normalizers, probes, scorers
 from attention_jax.nn import Attention, AttentionSpec, Cache, flax_attention_fn
 from attention_jax.nn.layers import dropout
 from tests import oracle
@@ -113,3 +113,20 @@ def test_stock_flax_layers_take_our_functions(kind):
     assert_allclose(ours, stock, atol=1e-5)
     assert_allclose(sparse[:, 0], stock[:, 0], atol=1e-5)
     assert np.abs(sparse - stock)[:, 1:].max() > 0.1
+
+
+@pytest.mark.parametrize("scorer", ["scaled_dot", "cosine"])
+def test_mods_give_a_cached_step_what_they_give_the_whole_pass(scorer):
+    layer = build(scorer=scorer)
+    options = {"score_mod": mods.alibi(2), "mask_mod": lambda b, h, q, k: (k <= q) & (k != 1)}
+    memory = layer.project_memory(X)
+    found = layer(X[:, 3:4], memory, positions=3, **options)
+    assert_allclose(found, layer(X, **options)[:, 3:4], atol=1e-5)
+    with pytest.raises(ValueError, match="needs the queries' positions"):
+        layer(X[:, 3:4], memory, **options)
+
+
+def test_a_window_over_a_cache_needs_the_positions():
+    layer = build(window=1)
+    with pytest.raises(ValueError, match="needs the queries' positions"):
+        layer(X[:, 3:4], layer.project_memory(X))
