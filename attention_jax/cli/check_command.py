@@ -6,12 +6,12 @@ import jax
 from absl.flags import FlagValues
 
 from attention_jax.fused import support
+from attention_jax.fused.check_cases import CASES
 
 if TYPE_CHECKING:
     from attention_jax.fused.check import Result
 
-_ROW = "{:<10}{:<15}{:>9}{:>9}{:>11}{:>10}  {}"
-_CASES = ("causal", "masked", "saturated")
+_ROW = "{:<10}{:<14}" + "{:>10}" * (len(CASES) + 1) + "  {}"
 
 
 def check(flags: FlagValues) -> None:
@@ -20,7 +20,7 @@ def check(flags: FlagValues) -> None:
 
     print(f"{jax.local_devices()[0].device_kind}, jax {jax.__version__}")
     print(f"Relative errors against float64. The time is a causal forward and backward pass at {timed_shape()}.\n")
-    print(_ROW.format("type", "back end", *_CASES, "ms", "verdict"), flush=True)
+    print(_ROW.format("type", "back end", *CASES, "ms", "verdict"), flush=True)
     results = []
     for dtype in TYPES:
         for result in check_back_ends(dtype):
@@ -32,29 +32,29 @@ def check(flags: FlagValues) -> None:
     for name, back_end in support.BACK_ENDS.items():
         if not back_end.has_device():
             print(f"{name} was not checked, because it needs {back_end.device}.")
-    if missed := [f"{result.implementation} in {result.dtype}" for result in results if result.misses]:
+    if missed := [f"{result.implementation} in {result.dtype}" for result in results if not result.passed]:
         raise FloatingPointError(f"these did not pass the check: {', '.join(missed)}")
 
 
 def _format_row(result: "Result") -> str:
+    errors = (f"{result.errors[case]:.1e}" if case in result.errors else "-" for case in CASES)
     if result.failure is not None:
-        return _ROW.format(result.dtype, result.implementation, "-", "-", "-", "-", f"FAILED: {result.failure}")
+        return _ROW.format(result.dtype, result.implementation, *errors, "-", f"FAILED: {result.failure}")
     verdict = "ok" if "saturated" in result.limits else "ok, but makes no promise for saturated rows"
     if result.misses:
         verdict = "MISSED: " + ", ".join(f"{case} must be within {result.limits[case]:.1e}" for case in result.misses)
-    errors = (f"{result.errors[case]:.1e}" for case in _CASES)
     return _ROW.format(result.dtype, result.implementation, *errors, f"{result.seconds * 1e3:.2f}", verdict)
 
 
 def _advise(results: list["Result"]) -> str:
     """Says which back end to choose for one type: the default, unless it missed or another is clearly faster."""
-    passed = [result for result in results if not result.misses]
+    passed = [result for result in results if result.passed]
     if not passed:
         return "no back end passed."
     default = next(result for result in results if result.is_default)
     fastest = min(passed, key=lambda result: result.seconds)
     choice = f'implementation="{fastest.implementation}"'
-    if default.misses:
+    if not default.passed:
         return f"choose {choice}, because the default, {default.implementation}, did not pass."
     speedup = default.seconds / fastest.seconds
     # Timings move by about this much from run to run.

@@ -18,8 +18,6 @@ from attention_jax.fused.problem import Problem
 
 _HEAD_MULTIPLE = 8
 _KEY_BLOCK = 128
-# A key with a bias this far below its row's highest gets no weight. Both half-precision types can hold the number.
-_LOWEST_BIAS = -(2.0**14)
 
 
 def has_device() -> bool:
@@ -140,7 +138,7 @@ def _as_bias(
         # The kernel reads the bias in half precision. Measured from each row's top, it keeps the digits that matter.
         bias = bias.astype(problem.dtype)
         top = jax.lax.stop_gradient(jnp.max(jnp.where(mask, bias, -jnp.inf), axis=-1, keepdims=True))
-        relative = jnp.maximum(jnp.where(mask, bias - top, 0), _LOWEST_BIAS).astype(dtype)
+        relative = jnp.where(mask, bias - top, 0).astype(dtype)
     return {"bias": jnp.where(padded_mask, jnp.pad(relative, padding), -jnp.inf), "is_causal": is_causal}
 
 

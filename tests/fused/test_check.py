@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas
 from numpy.testing import assert_allclose
 
 from attention_jax import dot_product_attention
@@ -31,15 +32,15 @@ def test_the_reference_agrees_with_the_oracle():
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=shape) for shape in ((5, 4, 3), (6, 2, 3), (6, 2, 7))]
     upstream = rng.normal(size=(5, 4, 7))
-    bias = np.where(rng.random((5, 6)) < 0.3, -np.inf, rng.normal(size=(5, 6)))
-    bias[2] = -np.inf
-    output, *gradients = reference.output_and_gradients(*inputs, upstream, bias)
-    assert_allclose(output, oracle.attention(*inputs, bias=bias), atol=1e-14)
+    inputs.append(np.where(rng.random((4, 5, 6)) < 0.3, -np.inf, rng.normal(size=(4, 5, 6))))
+    inputs[3][:, 2] = -np.inf
+    output, *gradients = reference.output_and_gradients(*inputs[:3], upstream, inputs[3])
+    assert_allclose(output, oracle.attention(*inputs[:3], bias=inputs[3]), atol=1e-14)
     for index, gradient in enumerate(gradients):
         direction = rng.normal(size=gradient.shape)
 
         def loss(t, index=index, direction=direction):
-            moved = [x + t * direction if i == index else x for i, x in enumerate(inputs)]
+            *moved, bias = [x + t * direction if i == index else x for i, x in enumerate(inputs)]
             return np.sum(oracle.attention(*moved, bias=bias) * upstream)
 
         assert np.sum(gradient * direction) == pytest.approx(oracle.slope(loss), rel=1e-6)
@@ -54,12 +55,20 @@ def test_every_back_end_passes_and_the_faster_one_is_named(run_check):
     assert ("cudnn was not checked" in output) == ("cudnn" not in support.offering())
 
 
-def without_the_mask(query, key, value, mask=None, **options):
-    return dot_product_attention(query, key, value, **options)
+def without_a_mask_unless_biased(query, key, value, bias, mask=None, **options):
+    return dot_product_attention(query, key, value, bias, None if bias is None else mask, **options)
 
 
-def without_a_key_gradient(query, key, value, **options):
-    return dot_product_attention(query, jax.lax.stop_gradient(key), value, **options)
+def without_segments(*inputs, query_segments=None, **options):
+    return dot_product_attention(*inputs, **options)
+
+
+def without_a_key_gradient(query, key, value, bias, **options):
+    return dot_product_attention(query, jax.lax.stop_gradient(key), value, bias, **options)
+
+
+def without_a_bias_gradient(query, key, value, bias, **options):
+    return dot_product_attention(query, key, value, jax.lax.stop_gradient(bias), **options)
 
 
 def with_nan_in_the_first_example(*inputs, **options):
@@ -70,13 +79,24 @@ def without_its_library(*inputs, **options):
     raise RuntimeError("the kernel is not installed\nand more")
 
 
+def with_a_tpu_kernel_for_one_query(query, *inputs, **options):
+    """Pallas refuses to lower it on a CPU, with an error of its own."""
+    if query.shape[1] == 1:
+        query = pallas.pallas_call(lambda x, y: y.set(x[...]), out_shape=query)(jax.lax.stop_gradient(query))
+    return dot_product_attention(query, *inputs, **options)
+
+
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("faulty", "verdict"),
     [
-        (without_the_mask, "MISSED: masked must be"),
+        (with_a_tpu_kernel_for_one_query, "FAILED: decoding: ValueError: Only interpret mode"),
+        (without_a_mask_unless_biased, "MISSED: masked must be"),
+        (without_segments, "MISSED: packed must be"),
+        (without_a_bias_gradient, "MISSED: biased must be"),
         (without_a_key_gradient, "MISSED: causal must be"),
         (with_nan_in_the_first_example, "MISSED: causal must be"),
-        (without_its_library, "FAILED: the kernel is not installed"),
+        (without_its_library, "FAILED: causal: RuntimeError: the kernel is not installed"),
     ],
 )
 def test_a_faulty_back_end_fails_and_another_is_advised(run_check, monkeypatch, faulty, verdict):
@@ -88,6 +108,7 @@ def test_a_faulty_back_end_fails_and_another_is_advised(run_check, monkeypatch, 
     status, output, errors = run_check()
     assert (status, errors) == (1, "attention-jax: these did not pass the check: blockwise in float32\n")
     assert output.count(verdict) == 1
+    assert [line.split()[1] for line in output.splitlines() if "  ok" in line][:2] == ["dense", "blockwise_jvp"]
     assert 'float32: choose implementation="dense", because the default, blockwise, did not pass.' in output
 
 

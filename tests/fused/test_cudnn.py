@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from attention_jax import attention_with_stats, dot_product_attention, masks, models, training
 from attention_jax.data.batches import Batch
-from attention_jax.fused import cudnn
+from attention_jax.fused import check, cudnn
 from attention_jax.loading import load
 from attention_jax.nn import Sequences
 from attention_jax.training.loss import summed_loss
@@ -158,6 +158,23 @@ def test_values_and_gradients(name, dtype):
         # The second term is for gradients that are exactly zero.
         limit = 2 * float(jnp.finfo(dtype).eps) * np.linalg.norm(expected) + 1e-5 * found.size**0.5
         assert np.linalg.norm(found - expected) < limit, part
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_very_low_bias_outweighs_a_high_logit(dtype):
+    query = np.full((2, 1, 1), 200, dtype)
+    key = np.array([0, 200], dtype).reshape(2, 1, 1)
+    value = np.array([3, 7], dtype).reshape(2, 1, 1)
+    assert attention(query, key, value, bias=np.array([[[0, -1e9]]], "f")).ravel().tolist() == [3, 3]
+
+
+@pytest.mark.long
+def test_the_check_tries_a_mask_with_and_without_a_bias(monkeypatch):
+    monkeypatch.setattr(check, "timed_shape", lambda: (1, 150, 2, 16))
+    monkeypatch.setattr(check.support, "BACK_ENDS", {"cudnn": check.support.BACK_ENDS["cudnn"]})
+    (result,) = check.check_back_ends("bfloat16")
+    assert result.passed, result
+    assert list(result.errors) == ["causal", "masked", "packed", "biased", "decoding", "saturated"]
 
 
 def test_a_mask_mod_and_segments_become_a_mask():
