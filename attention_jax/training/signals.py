@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 # JAX stops at exactly one past the highest number that it has seen. A run's own steps would jump over that number when
 # the signal comes before a resumed run's first step, or between two runs.
 _steps_of_this_process = itertools.count(1)
+_warning_signals: list[int] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -19,12 +20,22 @@ class Interrupted(KeyboardInterrupt):
 
     Args:
         message: Where the run stopped.
-        signal_number: `signal.SIGINT` or `signal.SIGTERM`.
+        signal_number: The signal, such as `signal.SIGINT` or `signal.SIGTERM`.
     """
 
     def __init__(self, message: str, signal_number: int):
         super().__init__(message)
         self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def saving_before(number: int) -> Iterator[None]:
+    """Has a run in this block save when a scheduler's warning signal comes, and only then call its handler."""
+    _warning_signals.append(number)
+    try:
+        yield
+    finally:
+        _warning_signals.remove(number)
 
 
 @contextlib.contextmanager
@@ -42,8 +53,8 @@ def deferred_signals() -> Iterator[Callable[[], int | None]]:
         # Without JAX's service the processes cannot agree, so a signal ends the run at its last checkpoint.
         yield lambda: None
     else:
-        with _recording([signal.SIGINT, signal.SIGTERM]) as received:
-            yield lambda: received[0] if received else None
+        with _postponing(_warning_signals) as warned, _recording([signal.SIGINT, signal.SIGTERM]) as received:
+            yield lambda: next(iter(received + warned), None)
         if received:
             raise Interrupted("stopped after the last step; run again to finish", received[0])
 
@@ -52,6 +63,20 @@ def _signal_at_agreed_step(received: list[int]) -> int | None:
     if not multihost_utils.reached_preemption_sync_point(next(_steps_of_this_process)):
         return None
     return received[0] if received else signal.SIGTERM
+
+
+@contextlib.contextmanager
+def _postponing(numbers: list[int]) -> Iterator[list[int]]:
+    """Yields a list that records these signals, and passes the first on to its handler when the block ends."""
+    received: list[int] = []
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
 
 
 @contextlib.contextmanager
