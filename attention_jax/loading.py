@@ -13,6 +13,7 @@ from attention_jax.config import settings
 from attention_jax.config.schema import Config
 from attention_jax.decoding.kinds import with_tokenizer
 from attention_jax.errors import InputError, check_choice
+from attention_jax.fused import support
 from attention_jax.nn import AttentionSpec
 from attention_jax.runs.workdir import Workdir
 
@@ -51,6 +52,8 @@ def load(
             raise InputError(f"checkpoint is for work directories, but {name} is a pretrained model")
         return pretrained.load(str(name), lambda spec: _override_spec(spec, overrides), dtype)
     directory = Workdir(name)
+    if support.lacks_device(directory.settings().get(f"{_SPEC_PREFIX}implementation")):
+        overrides.setdefault(f"{_SPEC_PREFIX}implementation", None)
     config = settings.from_settings(directory.usable_settings(overrides), Config)
     _refuse_other_keys(overrides)
     directory.warn_of_changed_code(config)

@@ -91,6 +91,11 @@ def has(name: str | None, feature: Feature) -> bool:
     return name is None or feature not in BACK_ENDS[name].lacks
 
 
+def lacks_device(name: object) -> bool:
+    """Whether this names a kernel that needs another device than the present one."""
+    return any(name == known and not back_end.has_device() for known, back_end in BACK_ENDS.items())
+
+
 def offering(features: Iterable[Feature] = ()) -> list[str]:
     """Names the back ends that run on this device and have all these features."""
     needed = set(features)

@@ -25,6 +25,7 @@ def register_scorer(name: str) -> Callable[[Part], Part]:
 
     A class is built for each layer, as `Class(num_heads=N, head_dim=H, rngs=rngs)`, and its parameters train. Either is
     called with a query [B,T,N,H] and a key [B,S,N,H], and returns logits [B,N,T,S]. Grouped keys come repeated.
+    Each logit must depend only on its own query and key: the trainer refuses a scorer that mixes tokens.
 
     Args:
         name: What configs and work directories call it. Registering a name again replaces it.
@@ -39,13 +40,13 @@ def register_scorer(name: str) -> Callable[[Part], Part]:
         >>> @nn.register_scorer("diagonal")
         ... class Diagonal(nnx.Module):
         ...     def __init__(self, *, num_heads, head_dim, rngs):
-        ...         self.gain = nnx.Param(jnp.ones((1, 1, num_heads, head_dim)))
+        ...         self.gain = nnx.Param(jnp.ones(head_dim))
         ...
         ...     def __call__(self, query, key):
-        ...         return scorers.scaled_dot(query * self.gain[...], key)
+        ...         return scorers.scaled_dot(query * self.gain[None, None, None], key)
         >>> layer = nn.Attention(nn.AttentionSpec("diagonal"), width=8, num_heads=2, rngs=nnx.Rngs(0))
         >>> layer.scoring.scorer.gain.shape
-        (1, 1, 2, 4)
+        (4,)
     """
     return _decorator("scorer", name)
 

@@ -35,22 +35,36 @@ def refuse_frozen_parameters(kind: str, part: Callable) -> None:
 def build(kind: str, setting: str | Callable, *, num_heads: int, head_dim: int, rngs: nnx.Rngs) -> Callable | None:
     """Returns one layer's own function or module, or None for a built-in name."""
     part = registry.users_own(kind, setting)
-    if part is None or (callable(setting) and not inspect.isclass(setting)):
-        return part
-    title = f"the {kind} {setting if isinstance(setting, str) else part.__name__!r}"
-    if inspect.isclass(part):
-        part = _instantiate(title, part, num_heads=num_heads, head_dim=head_dim, rngs=_side_stream(rngs, kind))
+    if part is None:
+        return None
     heads = jax.ShapeDtypeStruct((1, _TRIAL_LENGTH, num_heads, head_dim), jnp.float32)
     logits = jax.ShapeDtypeStruct((1, num_heads, _TRIAL_LENGTH, _TRIAL_LENGTH), jnp.float32)
     mask = jax.ShapeDtypeStruct(logits.shape, bool)
     inputs = (heads, heads) if kind == "scorer" else (logits, mask)
-    if (shape := getattr(jax.eval_shape(lambda *x: part(*x), *inputs), "shape", None)) != logits.shape:
+    title = title_of(kind, setting)
+    if inspect.isclass(part):
+        part = _instantiate(title, part, num_heads=num_heads, head_dim=head_dim, rngs=_side_stream(rngs, kind))
+    try:
+        result = jax.eval_shape(lambda *x: part(*x), *inputs)
+    except (TypeError, ValueError):
+        if part is not setting:
+            raise
+        # A function that is given as it is may be written for its caller's lengths alone.
+        return part
+    if (shape := getattr(result, "shape", None)) != logits.shape and part is not setting:
         raise InputError(f"{title} must return one array [B,N,T,S], here {logits.shape}, but its shape is {shape}")
     if kind == "normalizer" and not _used_inputs(lambda *x: part(*x), *inputs)[1]:
         raise InputError(f"{title} ignores its mask, so a model would see its padding and the tokens that it predicts")
     if isinstance(part, nnx.Module):
         _check_parameters_train(title, part, inputs)
     return part
+
+
+def title_of(kind: str, setting: str | Callable) -> str:
+    """Names a part for a message, as in "the scorer 'mine'"."""
+    named = setting.func if isinstance(setting, functools.partial) else setting
+    name = named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__)
+    return f"the {kind} {name!r}"
 
 
 def _instantiate(title: str, module_class: type, **arguments: Any) -> Any:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from attention_jax._io.progress import progress_bar
+from attention_jax.errors import InputError
 from attention_jax.runs.workdir import Workdir
-from attention_jax.sweeps.trials import Outcome, Trial
+from attention_jax.sweeps.trials import Outcome, Trial, failure
+from attention_jax.training import leaks
 
 _LOGGED_STEP = re.compile(rb'^\{"step": (\d+)', re.MULTILINE)
 _LOG_TAIL_BYTES = 2**18
@@ -37,12 +39,11 @@ def outcomes_of(
 ) -> dict[Path, Outcome]:
     """Returns each outcome by its run's folder. Only the trials that have none stored are run."""
     distinct = {trial.folder: trial for trial in trials}
-    outcomes = {folder: stored for folder, trial in distinct.items() if (stored := trial.stored())}
-    waiting = [trial for folder, trial in distinct.items() if folder not in outcomes]
-    _logger.info("%d of the sweep's %d runs are done already", len(outcomes), len(distinct))
-    if not waiting:
-        return outcomes
-    if slurm is None and workers == 0:
+    reused = {folder: stored for folder, trial in distinct.items() if (stored := trial.stored())}
+    waiting = [trial for folder, trial in distinct.items() if folder not in reused]
+    _logger.info("%d of the sweep's %d runs are done already", len(reused), len(distinct))
+    outcomes = dict(reused)
+    if not waiting or (slurm is None and workers == 0):
         ended = ((trial, trial.conduct()) for trial in waiting)
     else:
         ended = _watch(_launcher(waiting, workdir, workers, slurm), waiting)
@@ -50,7 +51,21 @@ def outcomes_of(
         for trial, outcome in ended:
             outcomes[trial.folder] = outcome
             _logger.info("%d of %d, %s: %s", len(outcomes), len(distinct), trial.label, _in_words(outcome))
-    return outcomes
+    # This comes last, so that this process holds no accelerator while the workers need it.
+    return outcomes | _failures_of_leaks([distinct[folder] for folder in reused])
+
+
+def _failures_of_leaks(reused: Sequence[Trial]) -> dict[Path, Outcome]:
+    """A stored result does not pass through the trainer's check, and may be from before there was one."""
+    causes: dict[Any, str | None] = {}
+    for trial in reused:
+        if trial.config.model not in causes:
+            try:
+                leaks.check_users_parts(trial.config)
+                causes[trial.config.model] = None
+            except InputError as error:
+                causes[trial.config.model] = str(error)
+    return {trial.folder: failure(cause) for trial in reused if (cause := causes[trial.config.model])}
 
 
 def _launcher(trials: list[Trial], workdir: Path, workers: int, slurm: Mapping[str, Any] | None) -> _Launcher:

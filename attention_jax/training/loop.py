@@ -24,14 +24,17 @@ from attention_jax.data.corpus import Identified
 from attention_jax.decoding import Translator
 from attention_jax.decoding.kinds import with_tokenizer
 from attention_jax.errors import InputError
+from attention_jax.fused import support
+from attention_jax.nn.spec import users_parts
 from attention_jax.probes.names import with_sites_in_order
 from attention_jax.runs import ownership
 from attention_jax.runs.checkpoints import Progress
 from attention_jax.runs.metrics_log import MetricsLog, import_summary_writer
 from attention_jax.runs.workdir import CORPUS_LOCATION, Workdir
-from attention_jax.training import capacity, processes
+from attention_jax.training import capacity, leaks, processes
 from attention_jax.training.divergence import Diverged, describe_origin, first_failure
 from attention_jax.training.learner import Devices, Learner
+from attention_jax.training.optimizer import refuse_decayed_gains
 from attention_jax.training.signals import Interrupted, deferred_signals
 from attention_jax.training.step import Examination, StepResult
 from attention_jax.training.tasks import Task, load_task
@@ -56,7 +59,8 @@ def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training"
         The model as of the last step, with its tokenizer. For a decoder alone it is a `LanguageModel`.
 
     Raises:
-        InputError: The corpus cannot be read, or the work directory is in use or holds a different run.
+        InputError: The corpus cannot be read, the work directory is in use or holds a different run, or your own
+            scorer or normalizer lets a token see what it must not.
         Diverged: The loss or its gradient stopped being finite.
         Interrupted: Ctrl-C or SIGTERM stopped the run, after it had saved a checkpoint.
     """
@@ -114,9 +118,14 @@ class _Run:
         self.tokenizer = self._share_vocabulary(task)
         with processes.Together():
             capacity.check_fits(config, self.tokenizer.vocab_size)
+            leaks.check_users_parts(config)
         self.train_batcher, self.validation_batcher = task.batches(self.tokenizer)
-        self.learner = Learner(config, self.tokenizer.vocab_size, Devices())
-        self.progress = self._restore()
+        self.progress = self._share_progress()
+        self.learner = Learner(self._config_for_this_device(), self.tokenizer.vocab_size, Devices())
+        if self.progress.step:
+            self._restore()
+        elif config.training.weight_decay and users_parts(config.model.attention):
+            refuse_decayed_gains(self.learner.state.model)
         self.log = None
         with processes.Together():
             if processes.is_first():
@@ -193,23 +202,35 @@ class _Run:
         kind, _, serialized = processes.bytes_from(0, message).partition(b" ")
         return VOCABULARIES[kind.decode()](serialized)
 
-    def _restore(self) -> Progress:
-        """Gives the learner of every process the latest checkpoint, if there is one, and returns its progress."""
-        checkpoints = self.directory.checkpoints
+    def _share_progress(self) -> Progress:
+        """Gives every process the progress of the latest checkpoint, which is at step 0 if there is none."""
         with processes.Together():
-            stored = checkpoints.latest_progress() if processes.is_first() else Progress()
-        progress = Progress.from_json(processes.bytes_from(0, stored.to_json().encode()))
-        if progress.step:
-            state = self.learner.state
-            with processes.Together():
-                if processes.is_first():
-                    _logger.info("Resuming %s after step %d", self.directory.path, progress.step)
-                    state = state._replace(
-                        model=checkpoints.restore(progress.step, "model", state.model),
-                        optimizer=checkpoints.restore(progress.step, "optimizer", state.optimizer),
-                    )
-            self.learner.state = processes.arrays_from(0, state)
-        return progress
+            stored = self.directory.checkpoints.latest_progress() if processes.is_first() else Progress()
+        return Progress.from_json(processes.bytes_from(0, stored.to_json().encode()))
+
+    def _config_for_this_device(self) -> Config:
+        """A run that was begun with a kernel goes on without it where it cannot run. Its record keeps the kernel."""
+        model = self.config.model
+        kernel = model.attention.implementation
+        if not (self.progress.step and support.lacks_device(kernel)):
+            return self.config
+        _logger.info("This device cannot run %s, so the same attention is computed in plain JAX", kernel)
+        attention = dataclasses.replace(model.attention, implementation=None)
+        return dataclasses.replace(self.config, model=dataclasses.replace(model, attention=attention))
+
+    def _restore(self) -> None:
+        """Gives the learner of every process the latest checkpoint."""
+        checkpoints = self.directory.checkpoints
+        step = self.progress.step
+        state = self.learner.state
+        with processes.Together():
+            if processes.is_first():
+                _logger.info("Resuming %s after step %d", self.directory.path, step)
+                state = state._replace(
+                    model=checkpoints.restore(step, "model", state.model),
+                    optimizer=checkpoints.restore(step, "optimizer", state.optimizer),
+                )
+        self.learner.state = processes.arrays_from(0, state)
 
     def _is_due(self, every: int | None, *, at_first_step: bool = False) -> bool:
         """Whether something that happens every so many steps, and always at the last, happens at this one."""

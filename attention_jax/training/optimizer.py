@@ -2,13 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
 from attention_jax.config.schema import TrainingConfig
+from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
+from attention_jax.models.sequence_model import named_leaves
 from attention_jax.probes.sites import find_sites
 
 
@@ -37,9 +40,23 @@ def optimizer(config: TrainingConfig, peak: ArrayLike) -> optax.GradientTransfor
         optax.scale_by_adam(config.momentum, config.beta2, config.adam_epsilon)
         if config.optimizer == "adam"
         else optax.trace(config.momentum),
-        optax.add_decayed_weights(decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+        optax.add_decayed_weights(decay, mask=lambda params: jax.tree.map(_is_decayed, params)),
         optax.scale_by_learning_rate(schedule(config, peak)),
     )
+
+
+def refuse_decayed_gains(fresh: SequenceModel) -> None:
+    """Raises for a gain with a matrix's axes, which decay would pull to zero. A gain starts as a nonzero constant."""
+    for name, x in named_leaves(fresh).items():
+        if _is_decayed(x) and x.any() and np.ptp(x) == 0 and (".scorer." in name or ".normalizer." in name):
+            raise InputError(
+                f"training.weight_decay would shrink the gain {name}, since it has {x.ndim} axes as a matrix does; "
+                f"give the parameter the shape ({x.size},), and reshape it to {x.shape} where you use it"
+            )
+
+
+def _is_decayed(parameter: Array) -> bool:
+    return parameter.ndim > 1
 
 
 def scale_queries(updates: SequenceModel, factor: float) -> SequenceModel:

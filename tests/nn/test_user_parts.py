@@ -178,6 +178,31 @@ def test_what_would_go_wrong_in_silence_is_refused(kind, part, cause):
         nn.Attention(nn.AttentionSpec(**{kind: "own"}), width=8, num_heads=2, rngs=nnx.Rngs(0))
 
 
+def test_a_normalizer_that_is_given_directly_may_not_ignore_its_mask_either():
+    def careless(logits, mask):
+        return jax.nn.softmax(logits)
+
+    with pytest.raises(InputError, match="the normalizer 'careless' ignores its mask"):
+        layer_of("dot", careless)
+
+
+def test_a_function_that_is_given_directly_may_fix_its_lengths():
+    x = jax.random.normal(jax.random.key(0), (1, 7, 16))
+    layer = layer_of(lambda query, key: scorers.dot(query, key) + jnp.ones((1, 1, 7, 7)))
+    assert_allclose(layer(x), layer_of("dot")(x), atol=1e-5)
+
+
+def test_weight_decay_refuses_a_gain_that_it_would_take_for_a_matrix(ideas, tiny_config, tmp_path, monkeypatch):
+    config = tiny_config(**OWN, training__weight_decay=0.1)
+    with pytest.raises(InputError, match=r"shrink the gain .*normalizer\.gain, .* the shape \(2,\)"):
+        training.train(config, tmp_path)
+    # Neither a matrix nor a gain with one axis is refused.
+    exec(IDEAS.replace("(1, num_heads, 1, 1)", "num_heads").replace("gain[...]", "gain[None, :, None, None]"), {})
+    before_step(monkeypatch, 1, lambda learner: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        training.train(config, tmp_path)
+
+
 @pytest.mark.parametrize(("name", "cause"), [("dot", "built-in"), ("a,b", "only letters"), (len, "takes a name")])
 def test_a_bad_name_is_refused(name, cause):
     with pytest.raises(InputError, match=cause):
