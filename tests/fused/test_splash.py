@@ -200,7 +200,11 @@ def test_the_check_offers_it_on_a_tpu(kernel, monkeypatch):
     monkeypatch.setattr(check, "_seconds", lambda *_: 1.0)
     monkeypatch.setattr(support, "BACK_ENDS", {"splash": support.BACK_ENDS["splash"]})
     (result,) = check.check_back_ends("bfloat16")
-    assert (result.failure, result.misses, list(result.limits)) == (None, [], ["causal", "masked"])
+    assert (result.failure, result.misses, list(result.limits)) == (
+        None,
+        [],
+        ["causal", "masked", "packed", "decoding"],
+    )
 
 
 def test_a_layer_uses_it_and_the_probes_do_not(kernel, monkeypatch):
