@@ -14,7 +14,7 @@ from attention_jax import positions as position_encodings
 from attention_jax._core.conventions import check_mask
 from attention_jax._core.modifications import MaskMod, ScoreMod
 from attention_jax.nn.layers import Dense, Norm, dropout
-from attention_jax.nn.memory import Memory
+from attention_jax.nn.memory import UNWRITTEN, Memory
 from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
 from attention_jax.nn.sequences import AnyArray
 from attention_jax.nn.spec import AttentionSpec, CenterPredictor, Scoring
@@ -185,6 +185,7 @@ class Attention(nnx.Module):
             window = None
             is_causal = False
             if not self.is_cross:
+                mask = masks.combine(mask, masks.padding(memory.positions != UNWRITTEN))
                 score_mod, mask_mod = (
                     mods.at_positions(mod, positions, memory.positions) if callable(mod) else mod
                     for mod in (score_mod, mask_mod)

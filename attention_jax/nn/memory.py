@@ -7,6 +7,9 @@ from jaxtyping import Integer, Real
 
 from attention_jax.nn.sequences import AnyArray, check_indices
 
+# The position of a slot that is not written yet. Self-attention hides such slots.
+UNWRITTEN = 2**30
+
 
 class Memory(NamedTuple):
     """The keys and values that a layer attends to. `Attention.project_memory` makes one.
@@ -40,8 +43,7 @@ class Cache(NamedTuple):
         >>> for step in range(3):
         ...     token, position = x[:, step : step + 1], jnp.array([[step]])
         ...     cache = cache.write(layer.project_memory(token, position), slots=position)
-        ...     written = (jnp.arange(3) <= step).reshape(1, 1, 3)
-        ...     output = layer(token, cache.read(), positions=position, mask=written)
+        ...     output = layer(token, cache.read(), positions=position)
         >>> bool(jnp.allclose(output, layer(x, is_causal=True)[:, -1:], atol=1e-2))
         True
     """
@@ -62,10 +64,10 @@ class Cache(NamedTuple):
             dtype: The type of the keys and values.
 
         Returns:
-            A cache of zeros.
+            A cache whose slots self-attention does not see until they are written.
         """
         value = jnp.zeros((batch, key_heads, slots, head_dim), dtype)
-        return cls(value.mT, value, jnp.zeros((batch, slots), jnp.int32))
+        return cls(value.mT, value, jnp.full((batch, slots), UNWRITTEN, jnp.int32))
 
     @classmethod
     def holding(cls, memory: Memory) -> "Cache":
@@ -80,7 +82,7 @@ class Cache(NamedTuple):
         return cls(jnp.moveaxis(memory.key, 1, 3), memory.value.swapaxes(1, 2), memory.positions)
 
     def write(self, new: Memory, slots: Integer[AnyArray, "#B #S"]) -> "Cache":
-        """Stores new keys and values. The caller's mask must hide the slots that are not written yet.
+        """Stores new keys and values.
 
         Args:
             new: The keys and values to store.

@@ -130,3 +130,9 @@ def test_a_window_over_a_cache_needs_the_positions():
     layer = build(window=1)
     with pytest.raises(ValueError, match="needs the queries' positions"):
         layer(X[:, 3:4], layer.project_memory(X))
+
+
+def test_slots_that_are_not_written_need_no_mask():
+    layer = build()
+    cache = Cache.empty(2, 9, 2, 6, X.dtype).write(layer.project_memory(X), slots=np.arange(5)[None])
+    assert_allclose(layer(X, cache.read()), by_hand(layer), atol=1e-5)
