@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import importlib.metadata
 import itertools
@@ -9,13 +10,16 @@ import subprocess
 import time
 from pathlib import Path
 
+# With this set, XLA's flags, the precision and rank promotion are left as users have them. .ci/run makes such a pass.
+DEFAULT_FLAGS = bool(os.environ.get("TEST_DEFAULT_FLAGS"))
 # Most of the suite's time is compilation of programs that run once.
 # The second flag asks a GPU to repeat its results exactly, which the tests of resuming need.
 XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     # Its older code generator compiles twice as fast. Later versions abort on this flag.
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
+if not DEFAULT_FLAGS:
+    os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 # By default the first worker would take three quarters of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -30,9 +34,10 @@ from attention_jax import training
 from attention_jax.fused import dispatch
 from tests import rounding
 
-jax.config.update("jax_numpy_rank_promotion", "raise")
-# So that the same tolerances serve on an accelerator. The `products` fixture turns this off.
-jax.config.update("jax_default_matmul_precision", "highest")
+if not DEFAULT_FLAGS:
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    # So that the same tolerances serve on an accelerator. The `products` fixture turns this off.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 # A shell ignores Ctrl-C in a job that it starts in the background, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -75,10 +80,10 @@ def float64():
         yield
 
 
-@pytest.fixture(params=rounding.MANTISSA_BITS)
+@pytest.fixture(params=[rounding.own_mode()] if DEFAULT_FLAGS else rounding.MANTISSA_BITS)
 def products(request):
     """Runs a test with exact products, and at a GPU's and a TPU's default precision. Gives their relative error."""
-    with rounding.products(request.param):
+    with contextlib.nullcontext() if DEFAULT_FLAGS else rounding.products(request.param):
         yield 2.0 ** -(rounding.MANTISSA_BITS[request.param] + 1)
 
 

@@ -19,6 +19,11 @@ _SETTINGS = {"exact": "highest", "gpu": "tensorfloat32", "tpu": "default"}
 _BITS = {jax.lax.Precision.HIGH: 10, jax.lax.Precision.DEFAULT: 7}
 
 
+def own_mode():
+    """How this device rounds by default."""
+    return "exact" if jax.default_backend() == "cpu" else jax.default_backend()
+
+
 @contextlib.contextmanager
 def products(mode):
     if jax.default_backend() != "cpu" and mode not in ("exact", jax.default_backend()):
