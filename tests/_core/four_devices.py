@@ -191,7 +191,7 @@ def block_loss(block, x, real, *, total=lambda x, *axes: x):
 
 def comparable(sites):
     """Rounding can move a row into the next bin, and a tiny gradient by much of itself."""
-    rough = ("logit_gradient_histogram", "logit_gradient_quantiles", "transmission_quantiles", "max_logit")
+    rough = ("logit_gradient_histogram", "logit_gradient_quantiles", "transmission_quantiles")
     return {site: {name: x for name, x in known.items() if name not in rough} for site, known in sites.items()}
 
 
@@ -212,8 +212,8 @@ def test_probes(layout, kind):
     assert_only_sums_cross_devices(compiled, fewer_than=20_000)
     assert_same((results, maps), (expected, expected_maps))
     assert_same(*((comparable(a), comparable(b)) for a, b in ((sites, observed), (expected_sites, expected_observed))))
-    for name in ("transmission_quantiles", "max_logit"):
-        assert_allclose(sites["attention"][name], expected_sites["attention"][name], rtol=0.1, atol=1e-5)
+    quantiles = (x["attention"]["transmission_quantiles"] for x in (sites, expected_sites))
+    assert_allclose(*quantiles, rtol=0.1, atol=1e-5)
 
 
 @pytest.mark.parametrize(

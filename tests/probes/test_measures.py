@@ -177,7 +177,7 @@ def test_a_head_with_no_rows_has_no_statistics(implementation):
     for name, (empty, full) in found.items():
         assert (empty == 0) if name.endswith("rows") else np.isnan(empty).all(), name
         assert np.isfinite(full).all(), name
-    diagnosis = probes.diagnose(dict.fromkeys(range(4), {"a": found}))
+    diagnosis = probes.diagnose([{"a": found}] * 4)
     assert diagnosis == []
     assert "a (not measured: a head has no row" in diagnosis.verdict
 

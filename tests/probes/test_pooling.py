@@ -21,7 +21,7 @@ def one_head(q, k, v):
 
 
 def sliced_results(layer, x):
-    projected = [x @ layer[name].reshape(WIDTH, -1) for name in "qkv"]
+    projected = [x @ layer["flat"][name] for name in "qkv"]
     return [one_head(*(y[..., n * SIZE : (n + 1) * SIZE] for y in projected)) for n in range(HEADS)]
 
 
@@ -41,8 +41,9 @@ def test_heads_in_a_python_loop_are_one_site(heads):
         return by_hand.loss_of(x)
 
     layers = [x | {"heads": [{name: x[name][:, n] for name in "qkv"} for n in range(HEADS)]} for x in LAYERS]
+    layers = [x | {"flat": {name: x[name].reshape(WIDTH, -1) for name in "qkv"}} for x in layers]
     arguments = ({"layers": layers}, X)
-    ending = ".heads" * (heads is own_modules)
+    ending = {own_modules: ".heads", sliced_results: ".flat"}.get(heads, "")
     found = probes.find(loss)(*arguments).sites
     assert {name: site.heads for name, site in found.items()} == {f"layers.{i}{ending}": HEADS for i in range(2)}
     for probe in (probes.attention_maps, probes.value_and_grad):

@@ -161,10 +161,7 @@ def test_a_recurrent_model_gives_what_the_whole_model_does():
     source = padded(translator.tokenizer, LINES)
     target = padded(translator.tokenizer, REFERENCES)
     loss, expected = whole_model(translator.model, source, target.shift_right(0), target.ids, target.is_real)
-    # In a scan, the whole model's largest logit is the mean of a bin, and so a little low.
-    low = expected["cross_attention"].pop("max_logit")
     assert_same(found["sites"], expected)
-    np.testing.assert_allclose(found["sites"]["cross_attention"]["max_logit"] - low, 0.035, atol=0.0351)
     assert found["loss"]["value"] == pytest.approx(loss, rel=1e-5)
     assert found["patterns"] is None
 

@@ -98,6 +98,13 @@ def test_options_that_should_not_change_the_update(options, tolerance):
     assert np.linalg.norm(other - plain) < tolerance * np.linalg.norm(plain)
 
 
+@pytest.mark.mostly_long
+def test_the_probes_of_an_accumulated_step_are_the_whole_batchs():
+    whole, in_parts = (take_step(probed=True, **x)[2].attention for x in ({}, {"training__accumulate": 4}))
+    assert whole["encoder.blocks.0.self_attention"]["rows"][0] == BATCH.source.is_real.sum()
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-3, atol=1e-6), in_parts, whole)
+
+
 def operand_types(jaxpr):
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":

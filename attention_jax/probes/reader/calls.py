@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax.extend
 
-from attention_jax.probes.reader import layouts, links, marks, places, roles, softmaxes
+from attention_jax.probes.reader import joins, layouts, links, marks, places, roles, softmaxes
 from attention_jax.probes.reader.layouts import Layout
 from attention_jax.probes.reader.nodes import COPY, STACK_STEPS, TAKE_STEP, Axis, Node, Value
 
@@ -33,7 +33,9 @@ class Call:
 
     @property
     def layer(self) -> str | None:
-        return self.found.layer if isinstance(self.found, marks.Marked) else None
+        """The path of the known layer that made the call, unless it stood in for a stack of several layers' weights."""
+        is_stack = any(x.source is not None and joins.ANY in x.source.path for x in self.query_features)
+        return self.found.layer if isinstance(self.found, marks.Marked) and not is_stack else None
 
     @property
     def query_features(self) -> Axis:
