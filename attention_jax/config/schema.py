@@ -112,6 +112,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.model.is_encoder_only:
             raise InputError("model.decoder_layers must be at least 1: the trainer has no task for an encoder alone")
+        if not self.model.has_output_layer:
+            raise InputError('model.output_layer must be "linear": a model that predicts no tokens has no loss')
         learns_positions = self.model.positions == "learned" and not self.model.is_recurrent
         if learns_positions and self.model.max_positions < self.data.max_length:
             raise InputError(

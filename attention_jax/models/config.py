@@ -46,7 +46,7 @@ class ModelConfig:
         relative_max_distance: Transformer: the distance past which "t5" positions share a bucket.
         scale_embeddings: Transformer: multiply embeddings by √width.
         scale_output: Transformer: divide the last hidden state by √width.
-        output_layer: Transformer: "linear" or, for an encoder alone, also "masked_lm" (BERT's head) or "none".
+        output_layer: Transformer: "linear", "none" or, for an encoder alone, "masked_lm" (BERT's head).
         cell: Recurrent: "plain", "gru" or "lstm".
         embedding_dim: Recurrent: the embedding size; by default the width.
         bidirectional: Recurrent: read the source both ways, with half the width each.
@@ -131,8 +131,8 @@ class ModelConfig:
             raise InputError(f"num_heads {self.num_heads} must be a multiple of key_heads {self.key_heads}")
         if self.parallel_residual and self.norm_position != "pre":
             raise InputError('parallel_residual needs norm_position "pre"')
-        if self.output_layer != "linear" and not self.is_encoder_only:
-            raise InputError(f"output_layer {self.output_layer!r} is for an encoder alone, with decoder_layers 0")
+        if self.output_layer == "masked_lm" and not self.is_encoder_only:
+            raise InputError('output_layer "masked_lm" is for an encoder alone, with decoder_layers 0')
         if self.positions == "rotary":
             self._check_rotary()
 

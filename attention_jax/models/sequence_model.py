@@ -107,7 +107,7 @@ class SequenceModel(nnx.Module):
             A row for each token. With tied embeddings, this is the embedding table.
         """
         if not self.config.has_output_layer:
-            raise InputError("this encoder has no output layer, so it predicts no tokens; `features` gives its vectors")
+            raise InputError("this model has no output layer, so it predicts no tokens; `features` gives its vectors")
         return (self.embedding if self.unembedding is None else self.unembedding)[...]
 
     @abc.abstractmethod
