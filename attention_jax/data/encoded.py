@@ -42,6 +42,12 @@ def encode_split(split: Split, tokenizer: Tokenizer, config: DataConfig) -> Enco
     return EncodedPairs(*(Side(side.ids, side.starts[kept], side.lengths[kept]) for side in sides))
 
 
+def without_long_pairs(split: Split, tokenizer: Tokenizer, max_length: int) -> Split:
+    """Returns the pairs that `encode_split` keeps."""
+    lengths = np.array([_encode(sentences, tokenizer).lengths for sentences in (split.sources, split.targets)])
+    return split.select(np.flatnonzero(lengths.max(axis=0) <= max_length).tolist())
+
+
 def _encode(sentences: list[str], tokenizer: Tokenizer) -> Side:
     ids = []
     counts = []

@@ -4,6 +4,7 @@ from typing import Any
 
 from attention_jax import analysis
 from attention_jax.data.corpus import Corpus, Identified
+from attention_jax.data.encoded import without_long_pairs
 from attention_jax.data.texts import Texts
 from attention_jax.decoding import Translator
 
@@ -21,7 +22,8 @@ def traced_example(trained: Translator, corpus: Identified) -> dict[str, Any] | 
 
 def _sentence(translator: Translator, corpus: Corpus) -> dict[str, Any]:
     """Traces the first held-out sentence of a readable length. Models read its reference, so their maps share axes."""
-    pairs = zip(corpus.validation.sources, corpus.validation.targets, strict=True)
+    held_out = without_long_pairs(corpus.validation, translator.tokenizer, translator.max_length)
+    pairs = zip(held_out.sources, held_out.targets, strict=True)
     source, reference = min(pairs, key=lambda pair: abs(len(pair[0].split()) - _SENTENCE_WORDS))
     (trace,) = analysis.trace(translator, [source], [reference])
     return {

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from attention_jax._io.text import tidy
-from attention_jax.data.corpus import Corpus, check_same_count
+from attention_jax.data.corpus import Split, check_same_count
+from attention_jax.data.encoded import without_long_pairs
 from attention_jax.decoding import Translator
 from attention_jax.errors import InputError, check_choice
 
@@ -87,7 +88,8 @@ def score_translations(
     return result
 
 
-def score_validation(translator: Translator, corpus: Corpus) -> dict[str, Any]:
-    """Scores greedy decoding on the first 2,000 held-out sentences."""
-    sources = corpus.validation.sources[:_MOST_VALIDATION_SENTENCES]
-    return score_translations(translator.translate(sources, beam=1), corpus.validation.targets[: len(sources)])
+def score_validation(translator: Translator, held_out: Split) -> dict[str, Any]:
+    """Scores greedy decoding on the first 2,000 of the held-out pairs that the validation loss is over."""
+    pairs = without_long_pairs(held_out, translator.tokenizer, translator.max_length)
+    sources = pairs.sources[:_MOST_VALIDATION_SENTENCES]
+    return score_translations(translator.translate(sources, beam=1), pairs.targets[: len(sources)])

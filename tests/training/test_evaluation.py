@@ -1,5 +1,6 @@
 import pytest
 
+from attention_jax import studies, training
 from attention_jax.errors import InputError
 from attention_jax.training import score_translations
 
@@ -16,6 +17,19 @@ def test_the_bleu_tokenizer_can_be_chosen():
     pair = ["a b c d."], ["a b c d ."]
     assert score_translations(*pair)["bleu"] == pytest.approx(100)
     assert score_translations(*pair, tokenize="none")["bleu"] < 60
+
+
+@pytest.mark.mostly_long
+def test_pairs_that_were_dropped_for_their_length_are_not_scored(tmp_path):
+    pairs = [("a b", "b a"), ("c " * 10, "c"), ("b c", "c b"), ("a", "a " * 10)]
+    for name in ("train", "val"):
+        for language, side in zip(("en", "fr"), zip(*pairs, strict=True), strict=True):
+            (tmp_path / f"{name}.{language}").write_text("\n".join(side))
+    changes = {"data.path": str(tmp_path), "data.source": "en", "data.target": "fr", "data.tokens": "characters"}
+    changes |= {"data.max_length": 8, "data.drop_long": True, "training.steps": 1, "training.probe_every": 1}
+    results = studies.scaling_study(training.load_config("transformer_tiny", changes), tmp_path / "study")
+    (run,) = results["arms"]["scaled"]["runs"]
+    assert run["sentences"] == 2
 
 
 def test_mismatched_references_are_refused():

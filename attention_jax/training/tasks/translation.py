@@ -33,7 +33,7 @@ class Translation:
         return self._batcher(self._train, tokenizer), self._batcher(self._validation, tokenizer)
 
     def scores(self, trained: Translator, validation_loss: float | None) -> dict[str, Any]:
-        return evaluation.score_validation(trained, self.corpus)
+        return evaluation.score_validation(trained, self._validation)
 
     def _batcher(self, split: Split, tokenizer: SubwordTokenizer) -> Batcher:
         """A recurrent model's rows are never packed."""
