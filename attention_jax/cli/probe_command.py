@@ -13,15 +13,13 @@ from attention_jax._io.text import name_of
 from attention_jax.cli import model_flags, probe_keys
 from attention_jax.errors import InputError
 
-_FORMAT_VERSION = 1
-
 
 def probe(flags: FlagValues) -> None:
     """Measure every head over the lines or rows of a file; write results.json and report.html."""
     from attention_jax import probes
     from attention_jax.config.settings import parse_assignments, to_settings
     from attention_jax.report.probe import summary, write_probe_report
-    from attention_jax.runs import ownership
+    from attention_jax.runs import migrations, ownership
     from attention_jax.runs.workdir import versions
 
     folder = Path(flags.workdir)
@@ -35,7 +33,7 @@ def probe(flags: FlagValues) -> None:
     with ownership.claim(folder, "probe"):
         results: dict[str, Any] = {
             "format": ownership.PROBE_FORMAT,
-            "format_version": _FORMAT_VERSION,
+            "format_version": migrations.FORMAT_VERSION,
             "model": _printable(flags.model),
             "checkpoint": flags.checkpoint,
             "dtype": flags.dtype,

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from attention_jax._io.storage import exclusive
 from attention_jax.errors import InputError
+from attention_jax.runs import migrations
 
 PROBE_FORMAT = "attention_jax probe"
 _RESULTS = ("results.json", "report.html", "figures")
 _JSON_RESULTS = ("results.json", "study.json")
-# A page of ours has the first in its head. One of the first release has only its style to show.
-_PAGE_MARKS = (b'<meta name="generator" content="attention_jax', b"system-ui, sans-serif; color: #1c2329")
+_PAGE_MARKS = (b'<meta name="generator" content="attention_jax', migrations.FIRST_PAGE_MARK)
 
 
 class _Kind(NamedTuple):

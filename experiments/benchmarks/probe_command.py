@@ -29,7 +29,7 @@ from attention_jax.loading import load
 from experiments.benchmarks.memory import peak_gigabytes
 from experiments.harness import corpora
 from experiments.harness.launch import SMOKE, launch
-from experiments.harness.timing import ROUNDS, Times, match_torch_precision, print_machine, print_table, race, ratio
+from experiments.harness.timing import ROUNDS, Times, print_machine, print_table, race, ratio
 
 _PARTS = flags.DEFINE_multi_enum("part", ["time", "memory"], ["time", "memory"], "What to measure. Repeatable.")
 flags.FLAGS.set_default("rounds", 3)
@@ -68,7 +68,6 @@ def time_loaded(lines: list[str], scratch: Path) -> tuple[Times, float]:
     """Also returns the largest relative difference between the two sides' statistics, in any head."""
     from experiments.benchmarks.torch_probe import Peer
 
-    match_torch_precision()
     ours = load(GPT2)
     peer = Peer(GPT2)
     found = {}
