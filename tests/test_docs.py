@@ -2,7 +2,6 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import jax
 import pytest
@@ -10,9 +9,8 @@ import pytest
 from attention_jax.cli.main import main
 from attention_jax.config.settings import to_settings
 from attention_jax.training import Config
-from tests.public_surface import public_modules
+from tests.package import ROOT, public_modules
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 

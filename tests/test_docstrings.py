@@ -4,7 +4,6 @@ import doctest
 import importlib
 import inspect
 import typing
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,9 +12,8 @@ from jaxtyping import Float
 
 from attention_jax import scorers
 from tests import shapes
-from tests.public_surface import public_modules
+from tests.package import ROOT, public_modules
 
-ROOT = Path(__file__).parents[1]
 WITH_EXAMPLES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in ROOT.glob("attention_jax/**/*.py")

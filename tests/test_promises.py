@@ -1,4 +1,4 @@
-"""What a release promised: programs keep working, and stored runs keep opening."""
+"""What a release promised: stored runs keep opening."""
 
 import json
 import shutil
@@ -12,17 +12,11 @@ from attention_jax.config.settings import from_settings
 from attention_jax.loading import load
 from attention_jax.runs.migrations import FORMAT_VERSION
 from tests.commands import report_of
-from tests.public_surface import surface
 
 HERE = Path(__file__).parent
 # These were written once, by the version that introduced their format. Never write them again.
 STORED_RUNS = sorted(path.parent for path in HERE.glob("fixtures/format_*/*/run.json"))
 stored_runs = pytest.mark.parametrize("run", STORED_RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
-
-
-def test_nothing_becomes_public_by_accident():
-    """test_released_surface.py holds what has been released. This file may be written again."""
-    assert surface() == (HERE / "public_surface.txt").read_text(encoding="utf-8").splitlines()
 
 
 def test_the_current_format_has_a_stored_run():

@@ -25,7 +25,7 @@ from experiments.maps.words import word_class, word_of_each
 from experiments.mechanism import backward
 from experiments.remedies.verdicts import sensitivity
 from tests.commands import start, tree_of
-from tests.public_surface import ROOT, public_modules
+from tests.package import ROOT, public_modules
 
 TINY = {"model.width": 8, "model.head_dim": 8, "model.mlp_dim": 8, "data.task_pairs": 100, "data.vocab_size": 400}
 TINY |= {"training.steps": 3, "training.batch_tokens": 64}

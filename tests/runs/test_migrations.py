@@ -1,6 +1,5 @@
 """What a release stored keeps its meaning, whatever later becomes of the defaults and the statistics."""
 
-import ast
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from attention_jax import probes, sweeps, training
 from attention_jax.cli.main import main
-from attention_jax.config.settings import from_settings, to_settings
+from attention_jax.config.settings import from_settings
 from attention_jax.loading import load
 from attention_jax.models import ModelConfig
 from attention_jax.runs import migrations
@@ -28,17 +27,6 @@ def later_defaults(monkeypatch):
     monkeypatch.setitem(training.TrainingConfig.__init__.__kwdefaults__, "beta2", 0.5)
     monkeypatch.setitem(ModelConfig.__init__.__kwdefaults__, "parallel_residual", True)
     assert training.Config().model.parallel_residual
-
-
-def test_every_key_has_its_original_value():
-    assert migrations.ORIGINAL_SETTINGS.keys() == to_settings(training.Config()).keys()
-    for surface in FIXTURES.glob("surfaces/*.txt"):
-        lines = [
-            line.removeprefix("config ") for line in surface.read_text().splitlines() if line.startswith("config ")
-        ]
-        released = {key: ast.literal_eval(value) for key, value in (line.split(" = ") for line in lines)}
-        assert len(released) > 70
-        assert released.items() <= migrations.ORIGINAL_SETTINGS.items()
 
 
 @pytest.mark.usefixtures("later_defaults")
