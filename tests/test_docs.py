@@ -11,7 +11,7 @@ from attention_jax.config.settings import to_settings
 from attention_jax.training import Config
 from tests.package import ROOT, public_modules
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def section(page, heading):
