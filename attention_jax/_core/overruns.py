@@ -78,7 +78,7 @@ def _apply(eqn: Any, operands: Sequence[_Value]) -> _Value:
     known = [operand.known for operand in operands]
     if name == "select_n":
         # A read in the branch that is not taken does no harm.
-        return operands[1 + int(known[0])] if np.isscalar(known[0]) else _Value(None, operands[0].overrun)
+        return operands[1 + np.asarray(known[0]).item()] if np.isscalar(known[0]) else _Value(None, operands[0].overrun)
     overrun = next((operand.overrun for operand in operands if operand.overrun), None) or _of_read(eqn, known)
     if name in _DECIDING and any(np.array_equal(x, _DECIDING[name]) for x in known):
         return _Value(np.asarray(_DECIDING[name])[()])
