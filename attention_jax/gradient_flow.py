@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike, Bool, Float, Integer, Real
 
 from attention_jax import jacobian, normalizers, scorers
 from attention_jax._core import composition
+from attention_jax._core.call import AttentionCall
 from attention_jax._core.conventions import (
     Normalizer,
     check_query_and_key,
@@ -118,11 +119,15 @@ def backward(
     shape = logits_shape(query, key)
     num_heads = query.shape[-2]
     key_heads = key.shape[-2]
-    bias, mask = composition.resolve_visibility(shape, bias, mask, is_causal, query_offset)
-    query, key, value = composition.zero_unseen(query, key, value, mask)
-    visible = jnp.broadcast_to(True if mask is None else mask, shape)
     scale = jnp.asarray(query.shape[-1] ** -0.5 if scale is None else scale, query.dtype)
-    logits = composition.biased_logits(query, key, functools.partial(scorers.scaled_dot, scale=scale), bias)
+    scorer = functools.partial(scorers.scaled_dot, scale=scale)
+    call = AttentionCall.build(
+        query, key, value, bias, mask, scorer=scorer, is_causal=is_causal, query_offset=query_offset
+    )
+    bias, mask = call.whole_bias_and_mask()
+    query, key, value = composition.guarded_inputs(call, mask)
+    visible = jnp.broadcast_to(True if mask is None else mask, shape)
+    logits = composition.biased_logits(call, query, key, bias)
 
     def sum_over_queries(by_pair: Array, by_query: Array) -> Array:
         """[*B,N,T,S], [*B,T,N,H] -> [*B,S,K,H]."""

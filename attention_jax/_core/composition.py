@@ -6,16 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Integer, Real
 
-from attention_jax import masks, normalizers, scorers
+from attention_jax import normalizers, scorers
+from attention_jax._core.call import AttentionCall, CallResult
 from attention_jax._core.conventions import (
     Normalizer,
     Scorer,
     as_float,
     check_bias,
     check_mask,
-    check_query_and_key,
-    check_value,
-    logits_shape,
     repeat_heads,
     wide_type,
     widen,
@@ -125,11 +123,20 @@ def attend(
          [0.5  0.5  0.  ]
          [0.33 0.33 0.33]]
     """
-    query, key = check_query_and_key(query, key, same_size=False)
-    value = check_value(value, key)
-    bias, mask = resolve_visibility(logits_shape(query, key), bias, mask, is_causal, query_offset)
-    query, key, value = zero_unseen(query, key, value, mask)
-    return compose(query, key, value, scorer, normalizer, bias, mask)
+    call = AttentionCall.build(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scorer=scorer,
+        normalizer=normalizer,
+        is_causal=is_causal,
+        query_offset=query_offset,
+    )
+    output, weights, _ = interceptable(compose)(call.replace(returns="weights"))
+    assert weights is not None
+    return Attended(output, weights)
 
 
 def attend_single_head(
@@ -192,33 +199,31 @@ def attend_single_head(
     return Attended(output[..., 0, :], weights[..., 0, :, :])
 
 
-def resolve_visibility(
-    shape: tuple[int, ...],
-    bias: ArrayLike | None,
-    mask: ArrayLike | None,
-    is_causal: bool = False,
-    query_offset: ArrayLike | None = None,
-) -> tuple[Array | None, Array | None]:
-    """Moves the causal limit and the bias's -inf into the mask. Returns the bias and the mask at the logits' rank."""
-    bias = check_bias(bias, shape)
-    mask = check_mask(mask, shape)
-    if is_causal:
-        mask = check_mask(masks.combine(mask, masks.causal(*shape[-2:], query_offset=query_offset)), shape)
-    if bias is not None:
-        mask = masks.combine(mask, bias != -jnp.inf)
-        bias = jnp.where(bias == -jnp.inf, 0, bias)
-    if mask is not None:
-        # A normalizer may count the visible keys, so the key axis must have its full size.
-        mask = jnp.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
-    return bias, mask
+def compose(call: AttentionCall) -> CallResult:
+    """Scores, normalizes and mixes the whole T×S matrix. It serves any call, and always returns the weights."""
+    bias, mask = call.whole_bias_and_mask()
+    query, key, value = guarded_inputs(call, mask)
+    logits = biased_logits(call, query, key, bias)
+    weights = call.normalize(logits, mask)
+    if weights.shape != logits.shape:
+        raise ValueError(f"normalizer returned shape {weights.shape} but weights are {logits.shape}")
+    if call.reweight is not None:
+        weights = call.reweight(weights)
+    return CallResult(mix(weights, value), weights)
 
 
-def zero_unseen(query: Array, key: Array, value: Array, mask: Array | None) -> tuple[Array, Array, Array]:
-    """Zeroes the queries that see nothing, and the keys and values that no query sees.
+def biased_logits(call: AttentionCall, query: Array, key: Array, bias: Array | None) -> Array:
+    logits = call.score(query, key)
+    return logits if bias is None else logits + bias.astype(logits.dtype)
+
+
+def guarded_inputs(call: AttentionCall, mask: Array | None) -> tuple[Array, Array, Array]:
+    """Returns the queries, keys and values, with zeros for those that the call's whole `mask` leaves unused.
 
     A weight of zero is not enough to hide them, because 0 · NaN is NaN.
     """
-    if mask is None:
+    query, key, value = call.query, call.key, call.value
+    if mask is None or not (call.guard and call.may_hide_positions):
         return query, key, value
     query_sees = jnp.swapaxes(jnp.any(mask, axis=-1), -1, -2)[..., None]
     key_is_seen = jnp.swapaxes(jnp.any(mask, axis=-2), -1, -2)[..., None]
@@ -227,29 +232,3 @@ def zero_unseen(query: Array, key: Array, value: Array, mask: Array | None) -> t
         key = repeat_heads(key, mask_heads)
         value = repeat_heads(value, mask_heads)
     return jnp.where(query_sees, query, 0), jnp.where(key_is_seen, key, 0), jnp.where(key_is_seen, value, 0)
-
-
-def biased_logits(query: Array, key: Array, scorer: Scorer, bias: Array | None) -> Array:
-    """Returns scorer(query, key) + bias, in float32 or wider."""
-    logits = widen(scorer(query, repeat_heads(key, query.shape[-2])))
-    if logits.shape != logits_shape(query, key):
-        raise ValueError(f"scorer returned shape {logits.shape} but logits are {logits_shape(query, key)}")
-    return logits if bias is None else logits + bias.astype(logits.dtype)
-
-
-@interceptable
-def compose(
-    query: Array,
-    key: Array,
-    value: Array,
-    scorer: Scorer,
-    normalizer: Normalizer,
-    bias: Array | None,
-    mask: Array | None,
-) -> Attended:
-    """Scores, normalizes and mixes. The arguments must already be checked."""
-    logits = biased_logits(query, key, scorer, bias)
-    weights = normalizer(logits, mask)
-    if weights.shape != logits.shape:
-        raise ValueError(f"normalizer returned shape {weights.shape} but weights are {logits.shape}")
-    return Attended(mix(weights, value), weights)

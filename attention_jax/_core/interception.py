@@ -1,26 +1,36 @@
-"""The one way in which a probe reaches calls of this library's functions that no layer makes."""
+"""The one way to reach this library's attention from outside: a handler that gets each call in its place."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeAlias
 
 import jax
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from attention_jax._core.call import AttentionCall, CallResult
 
-# While a probe traces, this is its function (intercepted, *args) -> result. JAX keys its caches by the value, so a
-# trace that was made for a probe is never reused without it.
-interceptor = jax.make_user_context(None)
+# It may look at the call, change it, or compute something else. `dispatch.run` gives the call's own result.
+Handler: TypeAlias = Callable[[AttentionCall], CallResult]
+
+# `with handling(handler):` sets the handler. JAX keys its caches by it, so a trace that was made for one handler is
+# never reused for another, or without it.
+handling = jax.make_user_context(None)
 
 
-def interceptable(function: Function) -> Function:
-    """Lets a probe make the call in place of `function`. Calls within that call are left alone."""
+class AttentionLayer:
+    """A module that makes calls. `probes.intercept` gives it its path, which it passes on as `Caller.site`."""
+
+    site: str | None
+    width: int
+    head_dim: int
+
+
+def interceptable(function: Handler) -> Handler:
+    """Gives the call to the present handler, if there is one. The calls that a handler makes are left alone."""
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        if (intercept := interceptor.value) is None:
-            return function(*args)
-        with interceptor(None):
-            return intercept(call, *args)
+    def run(call: AttentionCall) -> CallResult:
+        handler = handling.value or function
+        with handling(None):
+            return handler(call)
 
-    return cast(Function, call)
+    return run

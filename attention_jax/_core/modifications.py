@@ -65,10 +65,9 @@ class Indices(NamedTuple):
     key: Array
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], query_offset: Array | int = 0) -> "Indices":
+    def of(cls, shape: tuple[int, ...]) -> "Indices":
         """Numbers whole logits [*B,N,T,S]. Several batch axes count as one."""
-        batch, head, query, key = (jnp.arange(n, dtype=jnp.int32) for n in (math.prod(shape[:-3]), *shape[-3:]))
-        return cls(batch, head, query + query_offset, key)
+        return cls(*(jnp.arange(n, dtype=jnp.int32) for n in (math.prod(shape[:-3]), *shape[-3:])))
 
 
 def check_score_mod(
@@ -125,17 +124,14 @@ def make_mask(mod: Mod, indices: Indices) -> Array:
     return _over_grid(mod)(batch, head, indices.query, indices.key)
 
 
-def make_whole_mask(mod: Mod, indices: Indices, query: Array) -> Array:
-    """Returns a `mask_mod`'s mask [*#B,#N,T,S] for queries [*B,T,N,H]."""
+def make_mask_for(query: Array, mod: Mod, indices: Indices) -> Array:
+    """Does what `make_mask` does, with the batch axes and on the mesh of these queries [*B,T,N,H]."""
     mask = meshes.with_automatic_axes(make_mask, query, PartitionSpec())(mod, indices)
-    return unflatten_batch(mask, query.shape[:-3])
-
-
-def unflatten_batch(mask: Array, batch_shape: tuple[int, ...]) -> Array:
-    """Reshapes [#B,...] to [*#B,...]."""
-    return mask.reshape(
-        *(batch_shape if len(mask) == math.prod(batch_shape) else [1] * len(batch_shape)), *mask.shape[1:]
-    )
+    batch_shape = query.shape[:-3]
+    if len(batch_shape) == 1:
+        return mask
+    is_by_example = len(mask) == math.prod(batch_shape)
+    return mask.reshape(*(batch_shape if is_by_example else [1] * len(batch_shape)), *mask.shape[1:])
 
 
 def _over_grid(function: Callable[..., Array], *logits_axis: int) -> Callable[..., Array]:

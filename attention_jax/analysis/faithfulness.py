@@ -1,6 +1,5 @@
 """Two tests of whether attention weights explain a prediction (Jain and Wallace 2019)."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -10,16 +9,16 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
+from attention_jax._core.call import AttentionCall
 from attention_jax._io.progress import progress_bar
-from attention_jax.analysis.interventions import log_probabilities, total_variation
+from attention_jax.analysis.interventions import log_probabilities, total_variation, with_edits
 from attention_jax.analysis.tracing import Trace
 from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.nn.request import Request
-from attention_jax.probes.sites import find_sites, with_edits
-from attention_jax.probes.unrolled import unrolled_maps
+from attention_jax.probes import attention_maps
+from attention_jax.probes.sites import find_sites
 
 _LEARNING_RATE = 0.1
 # The weight of a change in the predictions, against the divergence that the search maximizes.
@@ -94,18 +93,18 @@ def adversarial_weights(
     source, inputs = trace.model_inputs()
 
     def run(model: SequenceModel) -> tuple[Array, dict[str, Array]]:
-        return unrolled_maps(lambda model: log_probabilities(model, source, inputs), model)
+        return attention_maps(log_probabilities)(model, source, inputs)
 
     reference, maps = jax.jit(run)(model)
     original = maps[site]
     optimizer = optax.adam(_LEARNING_RATE)
 
     def objective(bias: Array, model: SequenceModel) -> tuple[Array, tuple[Array, dict[str, Array]]]:
-        # A recurrent decoder attends once for each row.
-        rows = iter(jnp.split(bias, bias.shape[2] if model.config.is_recurrent else 1, axis=2))
-
-        def add_bias(request: Request) -> Request:
-            return dataclasses.replace(request, bias=next(rows) + (0 if request.bias is None else request.bias))
+        def add_bias(call: AttentionCall) -> AttentionCall:
+            # A recurrent decoder makes a call for each position.
+            assert call.caller is not None and call.caller.positions is not None
+            rows = bias[:, :, call.caller.positions[0]]
+            return call.replace(bias=rows if call.bias is None else rows + call.bias)
 
         predicted, maps = run(with_edits(model, {site: add_bias}))
         moved = total_variation(reference, predicted)

@@ -4,25 +4,26 @@
 `faithfulness` compare predictions in the same way, with `log_probabilities` and `total_variation`.
 """
 
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jaxtyping import Shaped
 
 from attention_jax import normalizers
+from attention_jax._core.call import AttentionCall, CallResult
+from attention_jax._core.interception import Handler
 from attention_jax.analysis.tracing import Trace
 from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
-from attention_jax.nn.request import Request
-from attention_jax.probes.sites import find_sites, with_edits
+from attention_jax.probes.sites import find_sites
 
 # {site: its heads, or None for all of them}
 Heads = Mapping[str, Sequence[int] | None]
@@ -109,11 +110,24 @@ def total_variation(log_p: Array, log_q: Array) -> Array:
     return jnp.sum(jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)), axis=-1) / 2
 
 
-def _change_heads(selected: np.ndarray, change: str, seed: int, request: Request) -> Request:
-    """Returns the request with a normalizer that changes the weights of the heads that `selected` [N] marks."""
+def with_edits(model: SequenceModel, edits: Mapping[str, Callable[[AttentionCall], AttentionCall]]) -> SequenceModel:
+    """Returns a copy of the model in which the layers at these sites change each call before they make it."""
+    copy = nnx.clone(model)
+    layers = find_sites(copy)
+    for site, edit in edits.items():
+        layers[site].handler = functools.partial(_run_edited, layers[site].handler, edit)
+    return copy
+
+
+def _run_edited(handler: Handler, edit: Callable[[AttentionCall], AttentionCall], call: AttentionCall) -> CallResult:
+    return handler(edit(call))
+
+
+def _change_heads(selected: np.ndarray, change: str, seed: int, call: AttentionCall) -> AttentionCall:
+    """Returns the call with a normalizer that changes the weights of the heads that `selected` [N] marks."""
 
     def normalizer(logits: Array, mask: Array | None) -> Array:
-        weights = request.normalizer(logits, mask)
+        weights = call.normalize(logits, mask)
         changed: Any = 0
         if change == "permuted":
             changed = _permute(weights, jnp.broadcast_to(True if mask is None else mask, weights.shape), seed)
@@ -121,7 +135,7 @@ def _change_heads(selected: np.ndarray, change: str, seed: int, request: Request
             changed = (normalizers.uniform if change == "uniform" else normalizers.hardmax)(logits, mask)
         return jnp.where(selected[None, :, None, None], changed, weights)
 
-    return dataclasses.replace(request, normalizer=normalizer, implementation=None)
+    return call.replace(normalizer=normalizer, implementation=None)
 
 
 def _permute(weights: Array, visible: Array, seed: int) -> Array:

@@ -19,9 +19,9 @@ from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
 from attention_jax.nn import Sequences
+from attention_jax.probes import attention_maps
 from attention_jax.probes.names import site_kind
 from attention_jax.probes.sites import find_sites
-from attention_jax.probes.unrolled import unrolled_maps
 
 # The most attention weights in one sentence's trace, and in one batch.
 MAX_WEIGHTS = 2**24
@@ -276,4 +276,4 @@ def _batch(sentences: list[list[int]], start: int, size: int) -> Sequences:
 
 @jax.jit
 def _all_maps(model: SequenceModel, source: Sequences | None, inputs: Sequences | None) -> dict[str, jax.Array]:
-    return unrolled_maps(lambda model: model.features(source, inputs), model)[1]
+    return attention_maps(type(model).features)(model, source, inputs)[1]

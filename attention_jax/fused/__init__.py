@@ -1,17 +1,15 @@
 """Scaled dot-product attention that need not store its weights.
 
-`problem` checks the arguments, and `dispatch` chooses a back end: `dense`, `blockwise`, `cudnn` or `splash`.
+`dispatch` gives an `AttentionCall` to a back end: `dense`, `blockwise`, `cudnn` or `splash`.
 `support` says what each can do, and `check` tries them on the present device.
 """
-
-from typing import Any
 
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Integer, Real
 
+from attention_jax._core.call import AttentionCall
 from attention_jax._core.modifications import MaskMod, ScoreMod
 from attention_jax.fused import dispatch
-from attention_jax.fused.problem import Problem
 from attention_jax.stats import RowStats
 
 
@@ -93,7 +91,7 @@ def dot_product_attention(
         >>> print(np.array(dot_product_attention(x, x, value, is_causal=True).ravel()).round(2))
         [1.  1.5 3. ]
     """
-    return dispatch.solve(_build_problem(**locals()), implementation)
+    return dispatch.run(AttentionCall.build(**locals())).output
 
 
 def attention_with_stats(
@@ -155,9 +153,6 @@ def attention_with_stats(
         >>> print(np.array(rows.entropy).round(2), np.array(rows.max_weight).round(2))
         [[0.   0.69 1.1 ]] [[1.   0.5  0.33]]
     """
-    return dispatch.solve_with_stats(_build_problem(**locals()), implementation)
-
-
-def _build_problem(*, implementation: str | None, **arguments: Any) -> Problem:
-    """Takes all of a public function's arguments at once, so that none can be forgotten, and drops `implementation`."""
-    return Problem.build(**arguments)
+    output, _, stats = dispatch.run(AttentionCall.build(**locals()).replace(returns="stats"))
+    assert stats is not None
+    return output, stats

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax._core import meshes
+from attention_jax._core.call import AttentionCall
 from attention_jax._core.numerics import Exponentials, exp_difference
 from attention_jax._core.products import matmul
 from attention_jax.fused import recompute, sparsity
 from attention_jax.fused.loops import Corner, write_at
-from attention_jax.fused.problem import Problem
 from attention_jax.fused.tiling import Block, Tiling, cast_for_product, differentiable
 from attention_jax.stats.row_sums import Detail, Measured
 
@@ -41,28 +41,28 @@ class _Partial(NamedTuple):
         return _Partial(mixed, top, self_factor * self.total + other_factor * other.total)
 
 
-def attend(problem: Problem, detail: Detail, tiling: Tiling, *, recomputing: bool) -> tuple[Array, Measured]:
-    """Returns the output and the measurements of a flattened problem.
+def attend(call: AttentionCall, detail: Detail, tiling: Tiling, *, recomputing: bool) -> tuple[Array, Measured]:
+    """Returns the output and the measurements of a flattened call.
 
     Without `recomputing` there is no custom backward rule, so `jvp` works but `grad` stores every block.
     """
-    num_queries = problem.query.shape[1]
+    num_queries = call.query.shape[1]
     attend_padded = _attend_with_recomputation if recomputing else _attend_padded
-    output, measured = attend_padded(tiling, detail, tiling.pad(problem))
-    output = output[:, :num_queries].astype(problem.value.dtype)
+    output, measured = attend_padded(tiling, detail, tiling.pad(call))
+    output = output[:, :num_queries].astype(call.value.dtype)
     return output, jax.tree.map(lambda x: x[..., :num_queries], measured)
 
 
-def _attend_padded(tiling: Tiling, detail: Detail, problem: Problem) -> tuple[Array, Measured]:
-    forward, measured = differentiable(functools.partial(_forward, detail), tiling)(problem)
+def _attend_padded(tiling: Tiling, detail: Detail, call: AttentionCall) -> tuple[Array, Measured]:
+    forward, measured = differentiable(functools.partial(_forward, detail), tiling)(call)
     return forward.output, measured
 
 
-def _forward(detail: Detail, tiling: Tiling, problem: Problem) -> tuple[recompute.Forward, Measured]:
-    batch, num_heads, num_queries, num_keys = problem.logits_shape
-    dtype = problem.dtype
-    value_size = problem.value.shape[-1]
-    masked = sparsity.of(problem, tiling.queries, tiling.keys)
+def _forward(detail: Detail, tiling: Tiling, call: AttentionCall) -> tuple[recompute.Forward, Measured]:
+    batch, num_heads, num_queries, num_keys = call.logits_shape
+    dtype = call.dtype
+    value_size = call.value.shape[-1]
+    masked = sparsity.of(call, tiling.queries, tiling.keys)
 
     def empty_state(rows_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> tuple[_Partial, Measured]:
         empty = _Partial(
@@ -70,7 +70,7 @@ def _forward(detail: Detail, tiling: Tiling, problem: Problem) -> tuple[recomput
             top=jnp.full(rows_shape, -jnp.inf, dtype),
             total=jnp.zeros(rows_shape, dtype),
         )
-        return meshes.varying_like((empty, Measured.empty(rows_shape, dtype, detail)), problem)
+        return meshes.varying_like((empty, Measured.empty(rows_shape, dtype, detail)), call)
 
     def visit_block(state: tuple[_Partial, Measured], corner: Corner, block: Block) -> tuple[_Partial, Measured]:
         first_query, first_key = corner
@@ -88,11 +88,11 @@ def _forward(detail: Detail, tiling: Tiling, problem: Problem) -> tuple[recomput
         forward, all_measured = result
         first_example, first_head = tile
         rows_shape = (*tiling.leading_shape, num_queries)
-        state = tiling.over_blocks(problem, masked, tile, visit_block, empty_state(rows_shape, rows_shape))
+        state = tiling.over_blocks(call, masked, tile, visit_block, empty_state(rows_shape, rows_shape))
         partial, measured = jax.tree.map(tiling.split_leading, state)
-        if problem.sink_logits is not None:
+        if call.sink_logits is not None:
             # A sink is one more key, whose value is zero.
-            sink = jax.lax.dynamic_slice_in_dim(problem.sink_logits, first_head, tiling.heads)[None, :, None]
+            sink = jax.lax.dynamic_slice_in_dim(call.sink_logits, first_head, tiling.heads)[None, :, None]
             partial = partial.merge(_Partial(jnp.zeros_like(partial.mixed), sink, jnp.ones_like(sink)))
         # A row's top key adds 1 to its total, so the floor of a half affects only empty rows.
         output = (partial.mixed / jnp.maximum(partial.total, 0.5)[..., None]).swapaxes(1, 2)
@@ -104,25 +104,27 @@ def _forward(detail: Detail, tiling: Tiling, problem: Problem) -> tuple[recomput
         return forward, jax.tree.map(lambda x, part: write_at(x, part, *tile), all_measured, measured)
 
     empty, unmeasured = empty_state((batch, num_heads, num_queries), (batch, num_queries, num_heads))
-    with jax.default_matmul_precision(problem.precision):
-        return tiling.over_tiles(problem, visit_tile, (recompute.Forward(*empty), unmeasured))
+    with jax.default_matmul_precision(call.precision):
+        return tiling.over_tiles(call, visit_tile, (recompute.Forward(*empty), unmeasured))
 
 
-def _forward_with_residuals(tiling: Tiling, detail: Detail, problem: Problem) -> tuple[tuple[Array, Measured], Any]:
-    forward, measured = differentiable(functools.partial(_forward, detail), tiling)(problem)
+def _forward_with_residuals(tiling: Tiling, detail: Detail, call: AttentionCall) -> tuple[tuple[Array, Measured], Any]:
+    forward, measured = differentiable(functools.partial(_forward, detail), tiling)(call)
     visible_keys = None if measured.moments is None else measured.moments.count
-    return (forward.output, measured), (problem, forward, visible_keys)
+    return (forward.output, measured), (call, forward, visible_keys)
 
 
-def _backward(tiling: Tiling, detail: Detail, residuals: Any, cotangents: tuple[Array, Measured]) -> tuple[Problem]:
-    problem, forward, visible_keys = residuals
+def _backward(
+    tiling: Tiling, detail: Detail, residuals: Any, cotangents: tuple[Array, Measured]
+) -> tuple[AttentionCall]:
+    call, forward, visible_keys = residuals
     grad_output, _ = cotangents
-    return (differentiable(_gradients, tiling)(problem, forward, grad_output, visible_keys),)
+    return (differentiable(_gradients, tiling)(call, forward, grad_output, visible_keys),)
 
 
-def _gradients(tiling: Tiling, problem: Problem, *arrays: Any) -> Problem:
-    with jax.default_matmul_precision(problem.precision):
-        return recompute.gradients(tiling, problem, *arrays)
+def _gradients(tiling: Tiling, call: AttentionCall, *arrays: Any) -> AttentionCall:
+    with jax.default_matmul_precision(call.precision):
+        return recompute.gradients(tiling, call, *arrays)
 
 
 _attend_with_recomputation = jax.custom_vjp(_attend_padded, nondiff_argnums=(0, 1))

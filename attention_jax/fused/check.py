@@ -13,7 +13,6 @@ import numpy as np
 
 from attention_jax.fused import check_cases, dispatch, dot_product_attention, support
 from attention_jax.fused.check_cases import Case
-from attention_jax.fused.problem import Problem
 from attention_jax.fused.support import Feature
 
 TYPES = ("float32", "bfloat16", "float16")
@@ -64,10 +63,10 @@ def timed_shape() -> tuple[int, int, int, int]:
 def check_back_ends(dtype: str) -> Iterator[Result]:
     """Yields the result of each back end that takes inputs of this type on this device."""
     cases = {name: make(timed_shape(), dtype) for name, make in check_cases.CASES.items()}
-    problems = {name: Problem.build(*case.arrays[:3], **case.options, **case.constants) for name, case in cases.items()}
-    for name in support.offering(support.features_of(problems["causal"])):
-        taken = {case: cases[case] for case in cases if name in support.offering(support.features_of(problems[case]))}
-        result = Result(dtype, name, name == dispatch.choose(problems["causal"]), {}, _limits(name, dtype, taken))
+    calls = {name: case.call() for name, case in cases.items()}
+    for name in support.offering(support.features_of(calls["causal"])):
+        taken = {case: cases[case] for case in cases if name in support.offering(support.features_of(calls[case]))}
+        result = Result(dtype, name, name == dispatch.choose(calls["causal"]), {}, _limits(name, dtype, taken))
         yield _measured(result, taken)
 
 

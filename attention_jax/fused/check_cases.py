@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from attention_jax import mods
+from attention_jax._core.call import AttentionCall
 from attention_jax.fused import reference
 
 # (batch, length, heads, head size)
@@ -25,6 +26,10 @@ class Case(NamedTuple):
     options: dict[str, jax.Array]
     constants: dict[str, Any]
     expected: list[np.ndarray]  # The output, and the gradients at the queries, keys, values and any bias.
+
+    def call(self) -> AttentionCall:
+        query, key, value, _ = self.arrays
+        return AttentionCall.build(query, key, value, **(self.constants | self.options))
 
 
 def _causal(shape: Shape, dtype: str, spread: float = 1) -> Case:

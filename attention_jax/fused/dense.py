@@ -3,39 +3,25 @@
 import jax.numpy as jnp
 from jax import Array
 
-from attention_jax import masks, normalizers, scorers
+from attention_jax import scorers
 from attention_jax._core import composition
+from attention_jax._core.call import AttentionCall
 from attention_jax._core.conventions import repeat_heads
 from attention_jax._core.numerics import Exponentials
 from attention_jax._core.products import batched_product
-from attention_jax.fused.problem import Problem
 from attention_jax.stats.row_sums import Detail, Measured
 
 
-def attend(problem: Problem, detail: Detail) -> tuple[Array, Measured]:
-    """Returns the output and the measurements of a flattened problem."""
-    problem = problem.with_whole_mask()
-    shape = problem.logits_shape
-    limits = problem.within_limits(jnp.arange(shape[2]), jnp.arange(shape[3]))
-    bias, mask = composition.resolve_visibility(shape, problem.bias, masks.combine(problem.mask, limits))
-    query = problem.query
-    key = problem.key
-    value = problem.value
-    if problem.guard and problem.may_hide_positions:
-        query, key, value = composition.zero_unseen(query, key, value, mask)
-    is_plain = all(x is None for x in (bias, problem.soft_cap, problem.score_mod, problem.sink_logits))
-    if is_plain and query.dtype == key.dtype == value.dtype == problem.dtype:
-        return _attend_plain(query * problem.scale, key, value, mask, detail)
-
-    def scorer(query: Array, key: Array) -> Array:
-        return problem.cap_and_modify(scorers.scaled_dot(query, key, scale=problem.scale), problem.indices)
-
-    logits = composition.biased_logits(query, key, scorer, bias)
+def attend(call: AttentionCall, detail: Detail) -> tuple[Array, Measured]:
+    """Returns the output and the measurements of a flattened call."""
+    bias, mask = call.whole_bias_and_mask()
+    query, key, value = composition.guarded_inputs(call, mask)
+    is_plain = all(x is None for x in (bias, call.soft_cap, call.score_mod, call.sink_logits))
+    if is_plain and query.dtype == key.dtype == value.dtype == call.dtype:
+        return _attend_plain(query * call.scale, key, value, mask, detail)
+    logits = composition.biased_logits(call, query, key, bias)
     logits = logits if mask is None else jnp.where(mask, logits, -jnp.inf)
-    if problem.sink_logits is None:
-        weights = normalizers.softmax(logits)
-    else:
-        weights = normalizers.softmax_with_sink(logits, sink_logit=problem.sink_logits[:, None, None])
+    weights = call.normalize(logits, None)
     measured = Measured.of(logits, Exponentials.of(logits), detail) if detail else Measured()
     return composition.mix(weights, value), measured
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax._core import modifications
-from attention_jax.fused.problem import Problem
+from attention_jax._core.call import AttentionCall
+from attention_jax._core.mask import slice_block
 
 
 class BlockVisibility(NamedTuple):
@@ -18,23 +19,19 @@ class BlockVisibility(NamedTuple):
 
     def at(self, starts: list[Array], examples: int, heads: int) -> tuple[Array, Array]:
         """Returns both for a tile's block, given its first example and head and the numbers of its two ranges."""
-
-        def part(x: Array) -> Array:
-            sizes = [min(size, wanted) for size, wanted in zip(x.shape, (examples, heads, 1, 1), strict=True)]
-            return jax.lax.dynamic_slice(x, [start * (n > 1) for start, n in zip(starts, x.shape, strict=True)], sizes)
-
-        return jnp.any(part(self.any_visible)), jnp.all(part(self.all_visible))
+        any_visible, all_visible = (slice_block(x, starts, (examples, heads, 1, 1)) for x in self)
+        return jnp.any(any_visible), jnp.all(all_visible)
 
 
-def of(problem: Problem, queries: int, keys: int) -> BlockVisibility | None:
-    """Sorts the blocks of a flattened problem that is padded to whole blocks. Returns None if nothing hides any."""
+def of(call: AttentionCall, queries: int, keys: int) -> BlockVisibility | None:
+    """Sorts the blocks of a flattened call that is padded to whole blocks. Returns None if nothing hides any."""
     parts = []
-    if problem.mask is not None:
-        parts.append(_of_mask(problem.mask, queries, keys))
-    if problem.query_segments is not None and problem.key_segments is not None:
-        parts.append(_of_segments(problem.query_segments, problem.key_segments, queries, keys))
-    if problem.mask_mod is not None:
-        parts.append(_of_mask_mod(problem.mask_mod, problem.indices, queries, keys))
+    if call.mask.array is not None:
+        parts.append(_of_mask(call.mask.array, queries, keys))
+    if call.mask.query_segments is not None and call.mask.key_segments is not None:
+        parts.append(_of_segments(call.mask.query_segments, call.mask.key_segments, queries, keys))
+    if call.mask.function is not None:
+        parts.append(_of_mask_mod(call.mask.function, call.indices, queries, keys))
     if not parts:
         return None
     return jax.tree.map(lambda *flags: jnp.stack(jnp.broadcast_arrays(*flags)).all(axis=0), *parts)

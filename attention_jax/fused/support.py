@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from attention_jax._core.call import AttentionCall
 from attention_jax._core.conventions import is_concrete
 from attention_jax.errors import InputError
 from attention_jax.fused import cudnn, splash
-from attention_jax.fused.problem import Problem
 
 
 class Feature(enum.Enum):
@@ -68,19 +68,19 @@ BACK_ENDS = {
 }
 
 
-def features_of(problem: Problem, *, with_statistics: bool = False) -> set[Feature]:
+def features_of(call: AttentionCall, *, with_statistics: bool = False) -> set[Feature]:
     """Returns the features that a call uses."""
-    types = {problem.query.dtype, problem.key.dtype, problem.value.dtype}
+    types = {call.query.dtype, call.key.dtype, call.value.dtype}
     is_used = {
         Feature.ANY_TYPE: types not in ({jnp.dtype(jnp.bfloat16)}, {jnp.dtype(jnp.float16)}),
         Feature.FLOAT64: jnp.dtype(jnp.float64) in types,
-        Feature.ANY_HEAD_SIZE: max(problem.query.shape[-1], problem.value.shape[-1]) > cudnn.largest_head_size(),
-        Feature.ARRAY_SCALE: not isinstance(problem.scale, float),
-        Feature.BIAS: problem.bias is not None,
-        Feature.SOFT_CAP: problem.soft_cap is not None,
-        Feature.TRACED_SOFT_CAP: not is_concrete(problem.soft_cap),
-        Feature.SINKS: problem.sink_logits is not None,
-        Feature.SCORE_MOD: problem.score_mod is not None,
+        Feature.ANY_HEAD_SIZE: max(call.query.shape[-1], call.value.shape[-1]) > cudnn.largest_head_size(),
+        Feature.ARRAY_SCALE: not isinstance(call.scale, float),
+        Feature.BIAS: call.bias is not None,
+        Feature.SOFT_CAP: call.soft_cap is not None,
+        Feature.TRACED_SOFT_CAP: not is_concrete(call.soft_cap),
+        Feature.SINKS: call.sink_logits is not None,
+        Feature.SCORE_MOD: call.score_mod is not None,
         Feature.STATISTICS: with_statistics,
     }
     return {feature for feature in is_used if is_used[feature]}

@@ -3,7 +3,6 @@
 A *tile* is a few examples and heads that are computed together. A *block* is a range of queries by a range of keys.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,12 +14,13 @@ import numpy as np
 from jax import Array
 
 from attention_jax import masks
-from attention_jax._core import composition, meshes, modifications
+from attention_jax._core import meshes
+from attention_jax._core.call import AttentionCall, with_finite_bias
 from attention_jax._core.conventions import repeat_heads
+from attention_jax._core.mask import slice_block
 from attention_jax._core.modifications import Indices
 from attention_jax._core.products import matmul
 from attention_jax.fused.loops import Carry, Corner, as_indices, loop, loop_where, write_at
-from attention_jax.fused.problem import Problem
 from attention_jax.fused.sparsity import BlockVisibility
 
 _SMALLEST_SHARDED_SIDE = 128
@@ -41,14 +41,14 @@ class Block(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """How a flattened problem is cut into tiles and blocks.
+    """How a flattened call is cut into tiles and blocks.
 
     Attributes:
         examples: The number of examples in a tile.
         heads: The number of heads in a tile.
         queries: The number of queries in a block.
         keys: The number of keys in a block.
-        real_keys: The problem's number of keys before padding.
+        real_keys: The call's number of keys before padding.
         is_sharded: Whether the arrays may be sharded. If so there is one tile, and its examples and heads stay two
             axes, because slicing or merging a sharded axis would make the compiler gather it.
         is_differentiated: Whether autodiff goes through the loop over blocks. See `differentiable`.
@@ -63,16 +63,16 @@ class Tiling(NamedTuple):
     is_differentiated: bool = False
 
     @classmethod
-    def choose(cls, problem: Problem, *, side: int, elements: int) -> "Tiling":
+    def choose(cls, call: AttentionCall, *, side: int, elements: int) -> "Tiling":
         """Chooses blocks of at most `side`² logits, in tiles that hold about `elements` logits on each device."""
-        *batch_shape, num_heads, num_queries, num_keys = problem.logits_shape
+        *batch_shape, num_heads, num_queries, num_keys = call.logits_shape
         batch = math.prod(batch_shape)
-        is_sharded = meshes.may_be_sharded(problem.query)
-        if problem.left is not None and problem.right is not None and problem.left + problem.right <= side // 2:
+        is_sharded = meshes.may_be_sharded(call.query)
+        if call.mask.left is not None and call.mask.right is not None and call.mask.left + call.mask.right <= side // 2:
             # A narrow window would fill little of a large block.
             side //= 2
         if is_sharded:
-            while side > _SMALLEST_SHARDED_SIDE and meshes.heads_per_device(problem.query) * side**2 > elements:
+            while side > _SMALLEST_SHARDED_SIDE and meshes.heads_per_device(call.query) * side**2 > elements:
                 side //= 2
         query_side = _block_length(num_queries, side)
         # A block with few queries takes more keys.
@@ -103,12 +103,12 @@ class Tiling(NamedTuple):
         """The shape of one block of logits, before its leading axes are merged."""
         return (self.examples, self.heads, self.queries, self.keys)
 
-    def pad(self, problem: Problem) -> Problem:
+    def pad(self, call: AttentionCall) -> AttentionCall:
         """Pads the queries and keys to whole blocks, and repeats the key heads to N.
 
         Without padding, a slice past the end would be moved back, and would count some keys twice.
         """
-        _, num_heads, num_queries, num_keys = problem.logits_shape
+        _, num_heads, num_queries, num_keys = call.logits_shape
         extra_queries = -num_queries % self.queries
         extra_keys = -num_keys % self.keys
 
@@ -125,35 +125,37 @@ class Tiling(NamedTuple):
         def pad_segments(x: Array | None, extra: int) -> Array | None:
             return None if x is None else jnp.pad(x, ((0, 0), (0, extra)), mode="edge")
 
-        guard = problem.guard and problem.may_hide_positions
-        query_lengths = problem.query_lengths
+        guard = call.guard and call.may_hide_positions
+        query_lengths = call.mask.query_lengths
         if guard and extra_queries:
             # A padded query must not count as seeing a key that no real query sees.
-            real_lengths = jnp.full(len(problem.query), num_queries, jnp.int32)
+            real_lengths = jnp.full(len(call.query), num_queries, jnp.int32)
             query_lengths = real_lengths if query_lengths is None else jnp.minimum(query_lengths, real_lengths)
-        return dataclasses.replace(
-            problem,
-            query=pad_positions(problem.query, extra_queries),
-            key=pad_positions(problem.key, extra_keys),
-            value=pad_positions(problem.value, extra_keys),
-            bias=pad_mask_or_bias(problem.bias),
-            mask=pad_mask_or_bias(problem.mask),
+        mask = call.mask.replace(
             query_lengths=query_lengths,
-            query_segments=pad_segments(problem.query_segments, extra_queries),
-            key_segments=pad_segments(problem.key_segments, extra_keys),
+            query_segments=pad_segments(call.mask.query_segments, extra_queries),
+            key_segments=pad_segments(call.mask.key_segments, extra_keys),
+            array=pad_mask_or_bias(call.mask.array),
+        )
+        return call.replace(
+            query=pad_positions(call.query, extra_queries),
+            key=pad_positions(call.key, extra_keys),
+            value=pad_positions(call.value, extra_keys),
+            bias=pad_mask_or_bias(call.bias),
+            mask=mask,
             real_shape=(num_queries, num_keys),
             guard=guard,
-            listener=jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, extra_queries))), problem.listener),
+            listener=jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, extra_queries))), call.listener),
         )
 
-    def over_tiles(self, problem: Problem, visit: Callable[[Carry, Corner], Carry], carry: Carry) -> Carry:
+    def over_tiles(self, call: AttentionCall, visit: Callable[[Carry, Corner], Carry], carry: Carry) -> Carry:
         """Runs `carry = visit(carry, tile)` for each tile."""
-        batch, num_heads, _, _ = problem.logits_shape
+        batch, num_heads, _, _ = call.logits_shape
         return loop(visit, carry, np.mgrid[0 : batch : self.examples, 0 : num_heads : self.heads].reshape(2, -1))
 
     def over_blocks(
         self,
-        problem: Problem,
+        call: AttentionCall,
         masked: BlockVisibility | None,
         tile: Corner,
         visit: Callable[[Carry, Corner, Block], Carry],
@@ -163,22 +165,17 @@ class Tiling(NamedTuple):
 
         Hidden blocks are skipped, and no mask is applied to wholly visible ones. `masked` is from `sparsity.of`.
         """
-        _, _, num_queries, num_keys = problem.logits_shape
+        _, _, num_queries, num_keys = call.logits_shape
         corners = np.mgrid[0 : num_queries : self.queries, 0 : num_keys : self.keys].reshape(2, -1)
-        query_lengths, key_lengths = (
-            None if lengths is None else jax.lax.dynamic_slice_in_dim(lengths, tile[0], self.examples)
-            for lengths in (problem.query_lengths, problem.key_lengths)
-        )
-        with_tile_lengths = dataclasses.replace(problem, query_lengths=query_lengths, key_lengths=key_lengths)
 
         def visit_block(carry: Carry, corner: Corner, *, apply_limits: bool) -> Carry:
-            return visit(carry, corner, self._block(with_tile_lengths, tile, corner, apply_limits))
+            return visit(carry, corner, self._block(call, tile, corner, apply_limits))
 
         visit_partly_visible = functools.partial(visit_block, apply_limits=True)
         visit_wholly_visible = functools.partial(visit_block, apply_limits=False)
 
         def visibility(corner: Corner) -> tuple[Array, Array]:
-            any_visible, all_visible = self._visibility(with_tile_lengths, corner, with_lengths=True)
+            any_visible, all_visible = self._visibility(call, corner, tile)
             if masked is None:
                 return any_visible, all_visible
             starts = as_indices(*tile, corner[0] // self.queries, corner[1] // self.keys)
@@ -191,9 +188,9 @@ class Tiling(NamedTuple):
             return jax.lax.switch(jnp.asarray(any_visible, jnp.int32) * (1 + all_visible), branches, carry, corner)
 
         # What depends on a traced offset, on lengths or on a mask is decided at run time, and the rest while tracing.
-        if problem.traced_offset is None:
-            any_visible, all_visible = self._visibility(problem, (corners[0], corners[1]), with_lengths=False)
-            if all(x is None for x in (query_lengths, key_lengths, masked)):
+        if call.mask.traced_offset is None:
+            any_visible, all_visible = self._visibility(call, (corners[0], corners[1]))
+            if masked is None and not call.mask.has_lengths:
                 carry = loop(visit_partly_visible, carry, corners[:, any_visible & ~all_visible])
                 return loop(visit_wholly_visible, carry, corners[:, all_visible])
             corners = corners[:, any_visible]
@@ -235,81 +232,66 @@ class Tiling(NamedTuple):
         """Reshapes [*leading_shape, ...] to [examples, heads, ...]."""
         return x.reshape((self.examples, self.heads, *x.shape[len(self.origin) :]))
 
-    def cap_and_modify(self, problem: Problem, scores: Array, indices: Indices) -> Array:
-        return problem.cap_and_modify(self.split_leading(scores), indices).reshape(scores.shape)
+    def cap_and_modify(self, call: AttentionCall, scores: Array, indices: Indices) -> Array:
+        return call.cap_and_modify(self.split_leading(scores), indices).reshape(scores.shape)
 
     def locate_block(self, shape: tuple[int, ...], tile: Corner, corner: Corner) -> tuple[list[Array], list[int]]:
         """Returns the starts and the sizes of a block in a mask or bias of this shape, whose axes may have size 1."""
         starts = as_indices(*(start * (size > 1) for start, size in zip((*tile, *corner), shape, strict=True)))
         return starts, [min(wanted, size) for wanted, size in zip(self.block_shape, shape, strict=True)]
 
-    def _visibility(self, problem: Problem, corner: Corner, *, with_lengths: bool) -> tuple[Any, Any]:
+    def _visibility(self, call: AttentionCall, corner: Corner, tile: Corner | None = None) -> tuple[Any, Any]:
         """Returns whether any of a block lies within the limits, and whether all of it does.
 
-        For NumPy corners and static limits the results are NumPy arrays, which are known while tracing.
+        The lengths count only for a `tile`. Without one, NumPy corners and a static band give NumPy arrays.
         """
         first_query, first_key = corner
         # These are the least and the greatest j - i in the block.
         least = first_key - (first_query + self.queries - 1)
         greatest = first_key + self.keys - 1 - first_query
-        lowest, highest = problem.distance_limits
+        lowest, highest = call.distance_limits
         any_visible = (first_key < self.real_keys) & (least <= highest) & (greatest >= lowest)
         all_visible = (first_key + self.keys <= self.real_keys) & (greatest <= highest) & (least >= lowest)
         for lengths, start, size in (
-            (problem.query_lengths, first_query, self.queries),
-            (problem.key_lengths, first_key, self.keys),
+            (call.mask.query_lengths, first_query, self.queries),
+            (call.mask.key_lengths, first_key, self.keys),
         ):
-            if with_lengths and lengths is not None:
+            if tile is not None and lengths is not None:
+                lengths = slice_block(lengths, tile[:1], [self.examples])
                 any_visible = any_visible & (start < jnp.max(lengths))
                 all_visible = all_visible & (start + size <= jnp.min(lengths))
         return any_visible, all_visible
 
-    def _block(self, problem: Problem, tile: Corner, corner: Corner, apply_limits: bool) -> Block:
+    def _block(self, call: AttentionCall, tile: Corner, corner: Corner, apply_limits: bool) -> Block:
         """Slices out one block's inputs and computes its logits."""
         first_query, first_key = corner
-        query = self.slice_positions(problem.query, tile, first_query, self.queries)
-        key = self.slice_positions(problem.key, tile, first_key, self.keys)
-        value = self.slice_positions(problem.value, tile, first_key, self.keys)
-        bias, mask = (
-            None if x is None else jax.lax.dynamic_slice(x, *self.locate_block(x.shape, tile, corner))
-            for x in (problem.bias, problem.mask)
-        )
+        query = self.slice_positions(call.query, tile, first_query, self.queries)
+        key = self.slice_positions(call.key, tile, first_key, self.keys)
+        value = self.slice_positions(call.value, tile, first_key, self.keys)
         starts = as_indices(*tile, *corner)
-        indices = Indices(*map(jax.lax.dynamic_slice_in_dim, problem.indices, starts, self.block_shape))
-        mask = mask if apply_limits else None
+        bias = None if call.bias is None else slice_block(call.bias, starts, self.block_shape)
+        indices = Indices(*map(jax.lax.dynamic_slice_in_dim, call.indices, starts, self.block_shape))
+        mask = None
         if apply_limits:
-            mask = masks.combine(mask, self._by_segment(problem, starts))
-            if problem.mask_mod is not None:
-                mask = masks.combine(mask, modifications.make_mask(problem.mask_mod, indices))
-            key_index = first_key + jnp.arange(self.keys, dtype=jnp.int32)
-            has_padding = self.real_keys != problem.key.shape[1]
-            is_real = (key_index < self.real_keys)[None, None, None] if has_padding else None
-            query_index = first_query + jnp.arange(self.queries, dtype=jnp.int32)
-            mask = masks.combine(mask, is_real, problem.within_limits(query_index, key_index))
-        bias, mask = jax.tree.map(self.merge_leading, composition.resolve_visibility(self.block_shape, bias, mask))
-        if problem.guard and mask is not None:
+            mask = call.mask.sliced(starts, self.block_shape).to_array(call.query, call.key, indices, corner)
+            if self.real_keys != call.key.shape[1]:
+                is_real = first_key + jnp.arange(self.keys, dtype=jnp.int32) < self.real_keys
+                mask = masks.combine(mask, is_real[None, None, None])
+        bias, mask = jax.tree.map(self.merge_leading, with_finite_bias(bias, mask, self.keys))
+        if call.guard and mask is not None:
             query_sees = jnp.any(mask, axis=-1)[..., None]
             key_is_seen = jnp.any(mask, axis=-2)[..., None]
             query = jnp.where(query_sees, query, 0)
             key = jnp.where(key_is_seen, key, 0)
             value = jnp.where(key_is_seen, value, 0)
-        if query.dtype == key.dtype == problem.dtype:
-            scores = matmul(query * problem.scale, key.mT, problem.dtype)
+        if query.dtype == key.dtype == call.dtype:
+            scores = matmul(query * call.scale, key.mT, call.dtype)
         else:
             # Scaling a half-precision query would round it, so the product is scaled instead.
-            scores = matmul(query, key.mT, problem.dtype) * problem.scale
-        logits = self.cap_and_modify(problem, scores, indices)
+            scores = matmul(query, key.mT, call.dtype) * call.scale
+        logits = self.cap_and_modify(call, scores, indices)
         logits = logits if bias is None else logits + bias.astype(logits.dtype)
         return Block(query, key, value, scores, logits if mask is None else jnp.where(mask, logits, -jnp.inf), indices)
-
-    def _by_segment(self, problem: Problem, starts: list[Array]) -> Array | None:
-        if problem.query_segments is None or problem.key_segments is None:
-            return None
-        first_example, _, first_query, first_key = starts
-        return masks.segments(
-            jax.lax.dynamic_slice(problem.query_segments, (first_example, first_query), (self.examples, self.queries)),
-            jax.lax.dynamic_slice(problem.key_segments, (first_example, first_key), (self.examples, self.keys)),
-        )
 
 
 def differentiable(function: Callable[..., Any], tiling: Tiling) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Flax NNX building blocks. Modules hold parameters only; caches and random keys are arguments."""
 
+from attention_jax.fused.flax_adapter import flax_attention_fn
 from attention_jax.nn.attention import Attention
-from attention_jax.nn.flax_adapter import flax_attention_fn
 from attention_jax.nn.memory import Cache, Memory
 from attention_jax.nn.registry import register_normalizer, register_scorer
 from attention_jax.nn.sequences import Sequences

@@ -11,17 +11,20 @@ from jaxtyping import ArrayLike, Bool, Float, Integer, PRNGKeyArray, Real
 
 from attention_jax import masks, mods
 from attention_jax import positions as position_encodings
+from attention_jax._core.call import AttentionCall, Caller
 from attention_jax._core.conventions import check_mask
+from attention_jax._core.equivalents import call_options
+from attention_jax._core.interception import AttentionLayer, Handler
 from attention_jax._core.modifications import MaskMod, ScoreMod
+from attention_jax.fused import dispatch
 from attention_jax.nn.layers import Dense, Norm, dropout
 from attention_jax.nn.memory import UNWRITTEN, Memory
-from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
 from attention_jax.nn.sequences import AnyArray
 from attention_jax.nn.spec import AttentionSpec, CenterPredictor, Scoring
 from attention_jax.normalizers.wrappers import local_gaussian
 
 
-class Attention(nnx.Module):
+class Attention(nnx.Module, AttentionLayer):
     """Multi-head attention from inputs x to a memory m, which in self-attention is x itself.
 
         y = W_O · attend(W_Q x, W_K m, W_V m)
@@ -92,7 +95,8 @@ class Attention(nnx.Module):
         self.width = width
         self.is_cross = memory_dim is not None
         self.rotary = rotary
-        self.attention_fn: AttentionFn = attend_as_requested
+        self.site = None
+        self.handler: Handler = dispatch.run
 
         dense = functools.partial(Dense, use_bias=use_bias or qkv_bias, sigma_reparam=spec.sigma_reparam, rngs=rngs)
         projects_query_and_key = project or spec.scorer == "additive"
@@ -175,21 +179,20 @@ class Attention(nnx.Module):
         if memory is None:
             memory = self.project_memory(inputs, positions)
         else:
-            # A memory's keys may lie at any positions, so causality and the window become part of the mask.
             mask = check_mask(mask, (len(inputs), self.num_heads, inputs.shape[1], memory.key.shape[1]))
-            distance = position_encodings.key_minus_query(positions, memory.positions)[:, None]
-            if is_causal:
-                mask = masks.combine(mask, distance <= 0)
-            if window is not None:
-                mask = masks.combine(mask, abs(distance) <= min(window, jnp.iinfo(distance.dtype).max))
-            window = None
-            is_causal = False
             if not self.is_cross:
                 mask = masks.combine(mask, masks.padding(memory.positions != UNWRITTEN))
                 score_mod, mask_mod = (
                     mods.at_positions(mod, positions, memory.positions) if callable(mod) else mod
                     for mod in (score_mod, mask_mod)
                 )
+            if is_causal or window is not None:
+                # A memory's keys may lie at any positions, so these limits are no band but a function.
+                band = mods.causal() if window is None else mods.window((window, 0 if is_causal else window))
+                band = mods.at_positions(band, positions, memory.positions)
+                mask_mod = band if mask_mod is None else mods.all_of(mask_mod, band)
+                window = None
+                is_causal = False
             if self.is_cross and self.spec.local is not None:
                 mask, gaussian = self._local_window(inputs, positions, memory, mask)
 
@@ -198,23 +201,28 @@ class Attention(nnx.Module):
 
         query = self._normalize_and_rotate(self._split_heads(self.query, inputs), self.query_norm, positions)
         query, scorer = self.scoring.bind_scorer(query)
-        request = Request(
-            scorer=scorer,
-            normalizer=self.scoring.bind_normalizer(),
-            bias=bias,
-            mask=mask,
+        call = AttentionCall.build(
+            query,
+            memory.key,
+            memory.value,
+            bias,
+            mask,
             is_causal=is_causal,
-            query_offset=0 if has_mod else None,
-            window=window,
-            reweight=reweight if gaussian is not None or (rng is not None and self.spec.dropout) else None,
-            is_real=is_real,
-            implementation=self.spec.implementation,
+            query_offset=0,
+            local_window_size=window,
             score_mod=score_mod,
             mask_mod=mask_mod,
             query_segments=query_segments,
             key_segments=key_segments,
+            implementation=self.spec.implementation,
+            **call_options(scorer, self.scoring.bind_normalizer(), self.num_heads),
+        ).replace(
+            reweight=reweight if gaussian is not None or (rng is not None and self.spec.dropout) else None,
+            caller=Caller(self.site, positions, is_real),
+            # A layer's projections are finite, and guarding against NaN would copy its whole cache at every step.
+            guard=False,
         )
-        output = self.attention_fn(query, memory.key, memory.value, request).reshape(*inputs.shape[:2], -1)
+        output = self.handler(call).output.reshape(*inputs.shape[:2], -1)
         if self.gate is not None:
             output *= jax.nn.sigmoid(self.gate(inputs))
         return output if self.out is None else self.out(output)

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float, Integer
 
-from attention_jax import masks
 from attention_jax._core.conventions import is_concrete
 
 # A JAX or a NumPy array. A union of the two would need a cast wherever one is passed on as a `jax.Array`.
@@ -73,21 +71,6 @@ class Sequences(NamedTuple):
             The same batch, in which each sentence starts with `start_id` and loses its last token.
         """
         return self._replace(ids=jnp.where(self.positions == 0, start_id, jnp.roll(self.ids, 1, axis=-1)))
-
-    def visible_to(self, queries: "Sequences") -> Bool[Array, "B 1 #T S"]:
-        """Makes the mask that hides these tokens' padding and, in packed rows, the other sentences.
-
-        Args:
-            queries: The tokens that attend to these ones.
-
-        Returns:
-            The mask. Its query axis has size 1 unless the rows are packed.
-        """
-        mask = masks.padding(self.is_real)
-        if self.segments is None:
-            return mask
-        query_segments: AnyArray = queries.segments
-        return mask & masks.segments(query_segments, self.segments)
 
 
 def check_indices(name: str, indices: AnyArray, limit: int, limit_name: str) -> None:

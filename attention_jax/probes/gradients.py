@@ -14,8 +14,6 @@ from jaxtyping import Float
 
 from attention_jax._core import meshes
 from attention_jax._core.numerics import safe_norm
-from attention_jax.models import SequenceModel
-from attention_jax.nn import Sequences
 from attention_jax.probes.reader.marks import Want
 from attention_jax.probes.reader.tapped import HeadAxes, IsReal, Tapped
 from attention_jax.stats import tally
@@ -86,7 +84,7 @@ def position_gradients(
     """
 
     @functools.wraps(fn)
-    def probed(model: SequenceModel, source: Sequences, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+    def probed(model: Any, source: Any, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         # The zeros are made from the ids so that they are sharded as the batch is.
         by_token = meshes.zeros_like(source.ids, model.embedding[...].dtype)
         zeros = by_token[..., None] + jnp.zeros((1, 1, model.config.embedding_size), by_token.dtype)

@@ -1,6 +1,5 @@
-"""Attending as one of our layers or functions asks, while measuring its rows."""
+"""Computes an `AttentionCall` while measuring its rows."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax import masks
-from attention_jax._core import meshes
-from attention_jax._core.composition import Attended
+from attention_jax._core import composition, meshes
+from attention_jax._core.call import AttentionCall, CallResult
 from attention_jax.fused import dispatch, support
-from attention_jax.fused.problem import Problem
-from attention_jax.nn.request import Request, attend_densely
 from attention_jax.probes import listening
 from attention_jax.stats.rows import RowGradients, Rows
 
@@ -24,51 +21,46 @@ Run = Callable[[RowGradients | None], tuple[Array, Rows]]
 Meter = Callable[[Run, Array], Array]
 
 
-def attend(query: Array, key: Array, value: Array, request: Request, meter: Meter) -> Array:
-    """Returns the output of any request. One that can run in linear memory still does."""
-    problem = request.fused_problem(query, key, value)
-    if problem is not None and is_blockwise(problem, request.implementation):
-        return solve_blockwise(problem, request.implementation, request.is_real, meter)
-    return attend_with_weights(query, key, value, request, meter).output
+def attend(call: AttentionCall, meter: Meter) -> CallResult:
+    """Computes any call. One that can run in linear memory still does."""
+    is_real = None if call.caller is None else call.caller.is_real
+    call = call.replace(caller=None)
+    if support.Feature.STATISTICS in support.BACK_ENDS[dispatch.choose(call)].lacks:
+        # That kernel reports nothing about its rows.
+        call = call.replace(implementation=None)
+    is_blockwise = call.is_fusable and 0 not in call.logits_shape and dispatch.choose(call) != "dense"
+    return (_in_blocks if is_blockwise else _densely)(call, is_real, meter)
 
 
-def is_blockwise(problem: Problem, implementation: str | None) -> bool:
-    """A request for a back end that reports nothing about its rows is treated as a request for no particular one."""
-    if support.Feature.STATISTICS in support.BACK_ENDS[dispatch.choose(problem, implementation)].lacks:
-        implementation = None
-    return 0 not in problem.logits_shape and dispatch.choose(problem, implementation) != "dense"
-
-
-def solve_blockwise(problem: Problem, implementation: str | None, is_real: Array | None, meter: Meter) -> Array:
+def _in_blocks(call: AttentionCall, is_real: Array | None, meter: Meter) -> CallResult:
     def run(listener: RowGradients | None) -> tuple[Array, Rows]:
         # Only the recomputing backward pass reports to a listener.
-        name = "blockwise_jvp" if implementation == "blockwise_jvp" and listener is None else "blockwise"
-        output, rows = dispatch.solve_with_rows(dataclasses.replace(problem, listener=listener), name)
+        name = "blockwise_jvp" if call.implementation == "blockwise_jvp" and listener is None else "blockwise"
+        output, rows = dispatch.run_with_rows(call.replace(listener=listener, implementation=name))
         return output, for_tally(rows).without_padding(is_real)
 
-    return meter(run, row_zeros(jnp.sum(problem.query, axis=-1).swapaxes(-1, -2), inputs=(problem, is_real)))
+    return CallResult(meter(run, row_zeros(jnp.sum(call.query, axis=-1).swapaxes(-1, -2), inputs=(call, is_real))))
 
 
-def attend_with_weights(query: Array, key: Array, value: Array, request: Request, meter: Meter) -> Attended:
-    """Measures a request densely. The Jacobian is that of its own normalizer, before any dropout."""
+def _densely(call: AttentionCall, is_real: Array | None, meter: Meter) -> CallResult:
+    """The Jacobian is that of the call's own normalizer, before any dropout."""
+    normalize = call.normalize
 
     def normalizer(logits: Array, mask: Array | None) -> Array:
         # `debug_infs` must not report the -inf that hides a key, since the model did not produce it.
         with jax.debug_infs(False):
-            rows = for_tally(Rows.from_logits(logits, mask, request.normalizer)).without_padding(request.is_real)
+            rows = for_tally(Rows.from_logits(logits, mask, normalize)).without_padding(is_real)
 
         def run(listener: RowGradients | None) -> tuple[Array, Rows]:
             if listener is None:
-                return request.normalizer(logits, mask), rows
+                return normalize(logits, mask), rows
             visible = masks.combine(logits != -jnp.inf, mask)
             heard = listening.report_gradient_norm(meshes.varying_like(logits, listener), listener.logits, None, False)
-            return listening.report_gradient_norm(
-                request.normalizer(heard, mask), listener.weights, visible, True
-            ), rows
+            return listening.report_gradient_norm(normalize(heard, mask), listener.weights, visible, True), rows
 
         return meter(run, row_zeros(rows.entropy, inputs=rows))
 
-    return attend_densely(query, key, value, dataclasses.replace(request, normalizer=normalizer))
+    return composition.compose(call.replace(normalizer=normalizer))
 
 
 def run_with_dummies(run: Run, zeros: Array, rows_dummy: Rows, listener: RowGradients) -> tuple[Array, Rows]:

@@ -38,7 +38,7 @@ def with_projection_norms(
     }
 
 
-def _kernel_norms(layer: sites.Layer) -> dict[str, Array]:
+def _kernel_norms(layer: sites.KnownLayer) -> dict[str, Array]:
     """Returns norms [sites, heads] for each projection that the layer has."""
     kernels = {name: layer.kernel(name) for name in ("query", "key", "value")}
     return {

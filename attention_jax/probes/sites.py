@@ -1,25 +1,43 @@
-"""Finding the attention layers that we know in an NNX model, and replacing how they attend."""
+"""The attention layers that we know in an NNX model, and `intercept`, which hands their calls to a handler."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from attention_jax.nn import Attention
-from attention_jax.nn.flax_adapter import FlaxAttentionFn
-from attention_jax.nn.request import Edited, Request, attend_as_requested
+from attention_jax._core.interception import AttentionLayer, Handler, handling
+from attention_jax.fused.flax_adapter import FlaxAttentionFn
 from attention_jax.probes.names import with_layer_index, with_sites_in_order
 
-Model = TypeVar("Model", bound=nnx.Module)
-# (the layer's path, query, key, value, request) -> output
-SiteFn = Callable[[str, Array, Array, Array, Request], Array]
+
+def intercept(fn: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    """Returns fn(params, *args), with `handler` in the place of every call of this library's attention.
+
+    If `params` is an NNX model, each layer's calls carry its path, and its stock layers make such calls too. The model
+    is changed while `fn` runs, so pass a copy or a traced one.
+    """
+
+    @functools.wraps(fn)
+    def intercepted(params: Any, *args: Any, **kwargs: Any) -> Any:
+        changes = [(layer.module, *_naming(layer.module, path)) for path, layer in known_layers(params).items()]
+        originals = [(module, name, getattr(module, name)) for module, name, _ in changes]
+        try:
+            for change in changes:
+                setattr(*change)
+            with handling(handler):
+                return fn(params, *args, **kwargs)
+        finally:
+            for original in originals:
+                setattr(*original)
+
+    return intercepted
 
 
-class Layer(NamedTuple):
+class KnownLayer(NamedTuple):
     """An attention module. If its parameters are stacked, as for `nnx.scan`, it is one site for each copy."""
 
     module: Any
@@ -31,7 +49,7 @@ class Layer(NamedTuple):
         if (stored := _stored_kernel(self.module, name)) is None:
             return None
         kernel = jnp.moveaxis(stored[...], self.stack_axes, range(len(self.stack_axes)))
-        if isinstance(self.module, Attention):
+        if isinstance(self.module, AttentionLayer):
             kernel = kernel.reshape(*kernel.shape[:-1], -1, self.module.head_dim)
         return kernel.reshape(len(self.sites), *kernel.shape[-3:])
 
@@ -43,73 +61,41 @@ def find_sites(model: nnx.Module) -> dict[str, Any]:
     modules = {
         _name(path): module
         for path, module in nnx.iter_modules(model)
-        if isinstance(module, Attention | nnx.MultiHeadAttention)
+        if isinstance(module, AttentionLayer | nnx.MultiHeadAttention)
     }
     return with_sites_in_order(modules)
 
 
-def find_layers(model: nnx.Module) -> dict[str, Layer]:
+def find_layers(model: nnx.Module) -> dict[str, KnownLayer]:
     """Returns each attention module by its path, with the names of its sites if it is a stack of layers."""
     layers = {}
     for path, module in find_sites(model).items():
         axes = _stack_axes(module)
         shape = tuple(module.query.kernel.shape[axis] for axis in axes)
-        layers[path] = Layer(module, axes, with_layer_index(path, shape, _shapes(model)) if axes else [path])
+        layers[path] = KnownLayer(module, axes, with_layer_index(path, shape, _shapes(model)) if axes else [path])
     return layers
 
 
-def known_layers(params: Any) -> dict[str, Layer]:
-    """Returns the layers that `rewired` reaches. One with an `attention_fn` of its own is read like any other code."""
+def known_layers(params: Any) -> dict[str, KnownLayer]:
+    """Returns the layers that `intercept` reaches. One with an `attention_fn` of its own is read like other code."""
+
+    def is_known(module: Any) -> bool:
+        if isinstance(module, AttentionLayer):
+            return True
+        return module.attention_fn is nnx.dot_product_attention or isinstance(module.attention_fn, FlaxAttentionFn)
+
     layers = find_layers(params) if isinstance(params, nnx.Module) else {}
-    return {path: layer for path, layer in layers.items() if _connect(None, path, layer.module.attention_fn)}
+    return {path: layer for path, layer in layers.items() if is_known(layer.module)}
 
 
-@contextlib.contextmanager
-def rewired(params: Any, site_fn: SiteFn) -> Iterator[None]:
-    """Has every known layer call `site_fn` for a while. `params` should be a copy of the user's."""
-    originals = {path: (layer.module, layer.module.attention_fn) for path, layer in known_layers(params).items()}
-    for path, (module, attention_fn) in originals.items():
-        module.attention_fn = _connect(site_fn, path, attention_fn)
-    try:
-        yield
-    finally:
-        for module, attention_fn in originals.values():
-            module.attention_fn = attention_fn
-
-
-def with_edits(model: Model, edits: Mapping[str, Callable[[Request], Request]]) -> Model:
-    """Returns a copy of the model in which these sites change each request before they attend."""
-    copy = nnx.clone(model)
-    for site, layer in find_sites(copy).items():
-        if site in edits:
-            layer.attention_fn = Edited(edits[site], layer.attention_fn)
-    return copy
-
-
-@dataclasses.dataclass(frozen=True)
-class _Probed:
-    """The `attention_fn` of a layer while a probe runs."""
-
-    site_fn: Any
-    path: str
-
-    def __call__(self, query: Array, key: Array, value: Array, request: Request) -> Array:
-        return self.site_fn(self.path, query, key, value, request)
-
-
-def _connect(site_fn: SiteFn | None, path: str, old: Any) -> Callable[..., Array] | None:
-    """Returns the `attention_fn` that does what `old` did, but through `site_fn`; or None if `old` is the user's."""
-    if old is nnx.dot_product_attention:
-        old = FlaxAttentionFn(is_stock=True)
-    if isinstance(old, FlaxAttentionFn):
-        inner = _connect(site_fn, path, old.attention_fn)
-        return inner and dataclasses.replace(old, attention_fn=inner)
-    if isinstance(old, Edited):
-        inner = _connect(site_fn, path, old.then)
-        return inner and Edited(old.edit, inner)
-    if isinstance(old, _Probed):
+def _naming(module: Any, path: str) -> tuple[str, Any]:
+    """Returns the attribute, and its value, by which a known layer learns its path."""
+    caller: Any = module if isinstance(module, AttentionLayer) else module.attention_fn
+    if caller is nnx.dot_product_attention:
+        caller = FlaxAttentionFn(is_stock=True)
+    if caller.site is not None:
         raise ValueError(f"{path} is already under another probe; value_and_grad gives all that observe does")
-    return _Probed(site_fn, path) if old is attend_as_requested else None
+    return ("site", path) if caller is module else ("attention_fn", dataclasses.replace(caller, site=path))
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -124,11 +110,11 @@ def _stored_kernel(module: Any, name: str) -> nnx.Param | None:
 def _stack_axes(module: Any) -> tuple[int, ...]:
     """Returns the axes along which W_Q is stacked: any number of leading axes, or one axis after the input axis."""
     kernel = _stored_kernel(module, "query")
-    own_axes = 2 if isinstance(module, Attention) else 3
+    own_axes = 2 if isinstance(module, AttentionLayer) else 3
     if kernel is None or kernel.ndim == own_axes:
         return ()
     shape = kernel.shape
-    inputs = module.width if isinstance(module, Attention) else module.in_features
+    inputs = module.width if isinstance(module, AttentionLayer) else module.in_features
     if len(shape) == own_axes + 1 and shape[0] == inputs != shape[1]:
         return (1,)
     return tuple(range(len(shape) - own_axes))

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax._core import conventions, modifications
+from attention_jax._core.call import AttentionCall
+from attention_jax._core.mask import Mask
 from attention_jax._core.modifications import Indices
-from attention_jax.fused.problem import Problem
-from attention_jax.nn.request import Request
 
 # A bias at most this hides its key. It is above -1e4, which bfloat16 rounds to -9984.
 HIDING_BIAS = -9e3
@@ -28,25 +28,22 @@ def of_mask(mask: Array) -> Array:
     return jnp.stack([jnp.any(mask & (query == key), axis=-2), jnp.any(mask, axis=-2)], axis=-1)
 
 
-def of_call(query: Array, key: Array, call: Request | Problem) -> Array | None:
+def of_call(call: AttentionCall) -> Array | None:
     """Returns [*#B,#N,#T,2] in linear memory, or None if the call says nothing of that kind.
 
     A causal limit or a window hides no position from itself, so those do not count.
     """
-    shape = conventions.logits_shape(query, key)
+    shape = call.logits_shape
     if shape[-2] != shape[-1]:
         return None
-    masks = [conventions.check_mask(call.mask, shape)]
-    if (bias := conventions.check_bias(call.bias, shape)) is not None:
-        masks.append(bias > HIDING_BIAS)
-    if call.key_segments is not None:
-        masks.append(jnp.expand_dims(call.query_segments == call.key_segments, (-3, -2)))
-    if isinstance(call, Problem) and call.key_lengths is not None:
-        positions = jnp.expand_dims(jnp.arange(shape[-1]), range(len(shape) - 1))
-        masks.append(positions < call.key_lengths[..., None, None, None])
-    parts = [of_mask(mask) for mask in masks if mask is not None]
-    if call.mask_mod is not None:
-        parts.append(_of_mask_mod(call.mask_mod, query, key))
+    mask = call.mask
+    arrays = [mask.array, None if call.bias is None else call.bias > HIDING_BIAS]
+    if mask.key_segments is not None:
+        arrays.append(jnp.expand_dims(mask.query_segments == mask.key_segments, (-3, -2)))
+    arrays.append(Mask(key_lengths=mask.key_lengths).to_array(call.query, call.key, call.indices))
+    parts = [of_mask(array) for array in arrays if array is not None]
+    if mask.function is not None:
+        parts.append(_of_mask_mod(mask.function, call.query, call.key))
     return functools.reduce(jnp.logical_and, parts) if parts else None
 
 
@@ -59,5 +56,5 @@ def _of_mask_mod(mask_mod: Any, query: Array, key: Array) -> Array:
 
     mod = modifications.check_mask_mod(near_diagonal, query, key)
     assert mod is not None
-    near = modifications.make_whole_mask(mod, Indices.of((*leading, 3, length)), query)
+    near = modifications.make_mask_for(query, mod, Indices.of((*leading, 3, length)))
     return jnp.stack([near[..., 1, :], jnp.any(near, axis=-2)], axis=-1)

@@ -11,8 +11,8 @@ import statistics
 import jax
 
 from attention_jax import dot_product_attention
+from attention_jax._core.call import AttentionCall
 from attention_jax.fused import blockwise
-from attention_jax.fused.problem import Problem
 from attention_jax.fused.tiling import Tiling
 from attention_jax.stats.row_sums import Detail
 from experiments.benchmarks.attention import compile_all, random_arrays
@@ -70,9 +70,9 @@ def compare_tiles(shapes: list[Shape], tiles: list[tuple[int, int]]) -> None:
 
 
 def _causal_in_tiles(query: jax.Array, key: jax.Array, value: jax.Array, *, side: int, elements: int) -> jax.Array:
-    problem = Problem.build(query, key, value, is_causal=True)
-    tiling = Tiling.choose(problem, side=side, elements=elements)
-    return blockwise.attend(problem, Detail.NOTHING, tiling, recomputing=True)[0]
+    call = AttentionCall.build(query, key, value, is_causal=True)
+    tiling = Tiling.choose(call, side=side, elements=elements)
+    return blockwise.attend(call, Detail.NOTHING, tiling, recomputing=True)[0]
 
 
 def _as_power(number: int) -> str:

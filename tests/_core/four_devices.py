@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 from attention_jax import attention_with_stats, dot_product_attention, masks, models, mods, normalizers, probes
+from attention_jax._core.call import AttentionCall
 from attention_jax.fused import dispatch
-from attention_jax.fused.problem import Problem
 from attention_jax.nn import Attention, AttentionSpec, Sequences
 from tests import oracle
 from tests._core.collectives import assert_only_sums_cross_devices
@@ -154,7 +154,7 @@ def test_dispatch_counts_one_devices_logits(layout):
     chosen = []
 
     def choose(x):
-        chosen.append(dispatch.choose(Problem.build(x, x, x)))
+        chosen.append(dispatch.choose(AttentionCall.build(x, x, x)))
         return x
 
     # 2**22 logits in all: a device's share is the most that is dense on a CPU.

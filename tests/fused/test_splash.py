@@ -1,6 +1,5 @@
 """The splash back end against the float64 oracle. Without a TPU, Pallas interprets the real kernel."""
 
-import dataclasses
 import functools
 import os
 import subprocess
@@ -15,9 +14,9 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from attention_jax import attention_with_stats, dot_product_attention, probes
+from attention_jax._core.call import AttentionCall
 from attention_jax.errors import InputError
 from attention_jax.fused import check, dispatch, splash, support
-from attention_jax.fused.problem import Problem
 from attention_jax.nn import Attention, AttentionSpec
 from tests import oracle
 
@@ -119,7 +118,9 @@ def test_half_precision_with_sinks(kernel, dtype):
 
 def test_a_soft_cap_that_is_known_while_tracing(kernel):
     def run(**inputs):
-        return dispatch.solve(dataclasses.replace(Problem.build(**inputs), soft_cap=np.float32(0.7)), "splash")
+        return dispatch.run(
+            AttentionCall.build(**inputs, implementation="splash").replace(soft_cap=np.float32(0.7))
+        ).output
 
     inputs = {name: x[0, :40] for name, x in INPUTS.items()}
     assert_matches_oracle(run, inputs, {"soft_cap": 0.7})
@@ -225,7 +226,7 @@ import functools, re
 import jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from attention_jax.fused import dispatch, splash
-from attention_jax.fused.problem import Problem
+from attention_jax._core.call import AttentionCall
 
 rng = np.random.default_rng(0)
 inputs = [rng.normal(size=(2, 20, heads, 8)).astype(np.float32) for heads in (4, 1, 1)] + [np.arange(4.0)]
@@ -233,11 +234,12 @@ limits = {"mask": rng.random((2, 1, 20, 20)) < 0.5, "key_value_seq_lengths": np.
 
 def gradients(attend, inputs):
     def loss(inputs):
-        problem = Problem.build(*inputs[:3], sink_logits=inputs[3], **limits)
-        return (attend(problem) ** 2).sum()
+        call = AttentionCall.build(*inputs[:3], sink_logits=inputs[3], **limits)
+        return (attend(call) ** 2).sum()
     return jax.grad(loss)(inputs)
 
-expected = jax.jit(functools.partial(gradients, lambda problem: dispatch.solve(problem, "dense")))(inputs)
+dense = lambda call: dispatch.run(call.replace(implementation="dense")).output
+expected = jax.jit(functools.partial(gradients, dense))(inputs)
 for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((2, 2), ("batch", "heads"), (kind, kind))
     specs = [P("batch", None, "heads"), P("batch"), P("batch"), P()]

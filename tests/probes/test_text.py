@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from attention_jax import models, probes
+from attention_jax._core.call import AttentionCall, Caller
 from attention_jax.decoding.kinds import with_tokenizer
 from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
-from attention_jax.nn.request import Request
 from attention_jax.normalizers import sparsemax
 from attention_jax.probes.text import attending, examples, losses, packing, passes, patterns
 from attention_jax.stats.rows import RowGradients
@@ -193,8 +193,8 @@ def test_an_encoder_without_an_output_layer_has_no_loss():
 def test_any_normalizer_runs_a_few_queries_at_a_time(monkeypatch):
     def measure(query, key, value, segments):
         def run(listener):
-            request = Request(normalizer=sparsemax, is_causal=True, query_segments=segments, is_real=segments > 0)
-            output, measured = attending.attend(query, key, value, request, listener)
+            call = AttentionCall.build(query, key, value, normalizer=sparsemax, is_causal=True, query_segments=segments)
+            output, measured = attending.attend(call.replace(caller=Caller(is_real=segments > 0)), listener)
             return jnp.sum(output**2), measured.rows
 
         zeros = jnp.zeros((len(query), 2, query.shape[1]))

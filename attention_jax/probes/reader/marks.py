@@ -12,21 +12,17 @@ computes its own rows, and labels these arrays in order, with `checkpoint_name`,
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from attention_jax import masks, normalizers, scorers
-from attention_jax._core import composition, meshes, modifications
-from attention_jax._core.conventions import Scorer
-from attention_jax._core.interception import interceptor
+from attention_jax._core import composition, meshes
+from attention_jax._core.call import AttentionCall, Caller, CallResult
 from attention_jax.fused import dispatch
-from attention_jax.fused.problem import Problem
-from attention_jax.nn.request import Request, attend_as_requested, attend_densely
 from attention_jax.probes import measuring, visibility
 from attention_jax.probes.reader import places
 from attention_jax.probes.reader.nodes import Node, Value
@@ -65,54 +61,23 @@ class Marked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Marker:
-    """The interceptor of a probe that wants this. Equal markers share JAX's caches."""
+    """The handler of a probe that wants this. Equal markers share JAX's caches."""
 
     want: Want
 
-    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        if function is attend_as_requested:
-            return self.attend("", *args)
+    def __call__(self, call: AttentionCall) -> CallResult:
         with jax.named_scope(SCOPE):
-            if function is composition.compose:
-                query, key, value, *settings = args
-                return self._attend_with_weights("", query, key, value, Request(*settings))
-            output = self._solve(*args)
-            return output if function is dispatch.solve else (output, function(*args)[1])
-
-    def attend(self, layer: str, query: Array, key: Array, value: Array, request: Request) -> Array:
-        """Stands in for a layer's `attention_fn`."""
-        with interceptor(None), jax.named_scope(SCOPE):
             if self.want is Want.WEIGHTS:
-                return self._attend_with_weights(layer, query, key, value, request).output
-            meter = functools.partial(self._meter, layer, (query, key, value), request)
-            return measuring.attend(query, key, value, request, meter)
+                result = _with_labelled_weights(call)
+            else:
+                result = measuring.attend(call, functools.partial(self._meter, call))
+            return result._replace(stats=dispatch.run(call).stats) if call.returns == "stats" else result
 
-    def _solve(self, problem: Problem, implementation: str | None) -> Array:
-        if self.want is Want.WEIGHTS or not measuring.is_blockwise(problem, implementation):
-            return self._attend_with_weights("", *_as_request(problem)).output
-        meter = functools.partial(self._meter, "", (problem.query, problem.key, problem.value), problem)
-        return measuring.solve_blockwise(problem, implementation, None, meter)
-
-    def _attend_with_weights(
-        self, layer: str, query: Array, key: Array, value: Array, request: Request
-    ) -> composition.Attended:
-        if self.want is not Want.WEIGHTS:
-            meter = functools.partial(self._meter, layer, (query, key, value), request)
-            return measuring.attend_with_weights(query, key, value, request, meter)
-        attended = attend_densely(query, key, value, request)
-        zero = meshes.zero_like_all(attended.weights)
-        _label_inputs(layer, (query, key, value), zero)
-        _label("measured", _mapped_axes_first(attended.weights, zero))
-        return attended
-
-    def _meter(
-        self, layer: str, inputs: tuple[Array, ...], call: Request | Problem, run: measuring.Run, zeros: Array
-    ) -> Array:
+    def _meter(self, call: AttentionCall, run: measuring.Run, zeros: Array) -> Array:
         zero = meshes.zero_like_all(zeros)
-        _label_inputs(layer, inputs, zero)
-        query, key, _ = inputs
-        knows_padding = isinstance(call, Request) and call.is_real is not None
-        if not knows_padding and (shown := visibility.of_call(query, key, call)) is not None:
+        _label_inputs(call, zero)
+        knows_padding = call.caller is not None and call.caller.is_real is not None
+        if not knows_padding and (shown := visibility.of_call(call)) is not None:
             _label("visibility", _mapped_axes_first(shown + zeros[..., None], zero))
         if self.want is Want.GRADIENTS:
             dummies = _label("dummies", _mapped_axes_first(jnp.stack([zeros] * _NUM_DUMMIES, axis=-1), zero))
@@ -155,39 +120,21 @@ def _label(role: str, x: Array) -> Array:
     return checkpoint_name(x, f"{SCOPE} {role}")
 
 
-def _label_inputs(layer: str, inputs: tuple[Array, ...], zero: Array) -> None:
-    for role, x in zip(_INPUTS, inputs, strict=True):
+def _with_labelled_weights(call: AttentionCall) -> CallResult:
+    result = composition.compose(call)
+    assert result.weights is not None
+    zero = meshes.zero_like_all(result.weights)
+    _label_inputs(call, zero)
+    _label("measured", _mapped_axes_first(result.weights, zero))
+    return result
+
+
+def _label_inputs(call: AttentionCall, zero: Array) -> None:
+    layer = (call.caller or Caller()).site or ""
+    for role, x in zip(_INPUTS, (call.query, call.key, call.value), strict=True):
         _label(f"{role} {x.ndim} {layer}", _mapped_axes_first(x, zero))
 
 
 def _mapped_axes_first(x: Array, zero: Array) -> Array:
     """`vmap` may keep its axis anywhere in an array, but moves it to the front to add one that has it there."""
     return x + jnp.broadcast_to(zero.astype(x.dtype), x.shape)
-
-
-def _as_request(problem: Problem) -> tuple[Array, Array, Array, Request]:
-    """Restates a fused call as queries, keys, values and a request."""
-    shape = problem.logits_shape
-    lengths = {name: getattr(problem, name) for name in ("query_lengths", "key_lengths")}
-    flat = dataclasses.replace(problem, **jax.tree.map(jnp.ravel, lengths))
-    limits = flat.within_limits(jnp.arange(shape[-2]), jnp.arange(shape[-1]))
-    limits = None if limits is None else modifications.unflatten_batch(limits, shape[:-3])
-    bias, mask = composition.resolve_visibility(shape, problem.bias, masks.combine(problem.mask, limits))
-    scorer: Scorer = functools.partial(scorers.scaled_dot, scale=problem.scale)
-    if problem.soft_cap is not None:
-        scorer = scorers.soft_capped(scorer, cap=problem.soft_cap)
-    normalizer = normalizers.softmax
-    if problem.sink_logits is not None:
-        normalizer = functools.partial(normalizers.softmax_with_sink, sink_logit=problem.sink_logits[:, None, None])
-    request = Request(
-        scorer,
-        normalizer,
-        bias,
-        mask,
-        query_offset=problem.offset,
-        score_mod=problem.score_mod,
-        mask_mod=problem.mask_mod,
-        query_segments=problem.query_segments,
-        key_segments=problem.key_segments,
-    )
-    return (*composition.zero_unseen(problem.query, problem.key, problem.value, mask), request)

@@ -43,7 +43,6 @@ class Program:
         arrays: The jaxpr's inputs.
         inputs: Where each of them came from.
         trained: Which of them are differentiated.
-        changes_params: Whether `fn` changed the variables of an NNX object in `params`.
     """
 
     def __init__(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]):
@@ -62,7 +61,7 @@ class Program:
         self.trained = [i for i, path in enumerate(paths) if _is_trained(path, self.arrays[i])]
 
     def trace(self, fn: Callable[..., Any]) -> None:
-        """Sets `jaxpr` and `changes_params`."""
+        """Sets `jaxpr`."""
 
         def flat_fn(*arrays: Any) -> list[Any]:
             copies = _close(self._given.rebuild(arrays))
@@ -70,7 +69,6 @@ class Program:
             result = fn(copies[0], *copies[1], **copies[2])
             changes = [_changed(old, _variables(x)) for old, x in zip(before, _objects(copies), strict=True)]
             self._returned = _Leaves((result, changes), lambda _, leaf: isinstance(leaf, jax.Array))
-            self.changes_params = any(changes[: len(_objects(self.params))])
             return self._returned.arrays
 
         self.jaxpr = jax.make_jaxpr(flat_fn)(*self.arrays)

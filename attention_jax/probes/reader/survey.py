@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attention_jax._core.interception import interceptor
 from attention_jax.probes import sites
 from attention_jax.probes.names import with_sites_in_order
 from attention_jax.probes.reader import calls, graph, marks, naming, places, softmaxes
@@ -64,14 +63,8 @@ class Survey:
     """
 
     def __init__(self, fn: Callable[..., Any], program: Program, want: Want):
-        marker = marks.Marker(want)
-
-        def marked_fn(params: Any, *args: Any, **kwargs: Any) -> Any:
-            with interceptor(marker), sites.rewired(params, marker.attend):
-                return fn(params, *args, **kwargs)
-
         self.want = want
-        program.trace(marked_fn)
+        program.trace(sites.intercept(fn, marks.Marker(want)))
         self.program = program
         self.graph = Graph(self.program.jaxpr, self.program.inputs)
         self.whole_layers = {path for path, layer in sites.known_layers(program.params).items() if not layer.stack_axes}

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
+from attention_jax._core.call import AttentionCall, CallResult
 from attention_jax.models import ModelConfig, SequenceModel
-from attention_jax.nn import Memory, Sequences
-from attention_jax.nn.request import Request
+from attention_jax.models.rnn import RecurrentModel
+from attention_jax.nn import Sequences
 from attention_jax.probes import listening, sites
 from attention_jax.probes.text import attending
 from attention_jax.probes.text.attending import Measured
 from attention_jax.probes.text.examples import NO_LABEL
 from attention_jax.probes.text.losses import loss_and_gradient
 from attention_jax.probes.text.packing import Batch
-from attention_jax.probes.text.stepping import Stepper, with_attributes
+from attention_jax.probes.text.stepping import Stepper
 from attention_jax.stats.rows import RowGradients, Rows
 
 # Running each block twice takes about 1.5 times as long, so it is done only to keep the activations under this size.
@@ -91,25 +93,19 @@ def _recurrent_passes(
 ) -> tuple[Measured, RowGradients, Array]:
     """The decoder attends inside a scan, so its rows come out as the gradients of dummies, as `listening` explains."""
     batch, length = labels.shape
-    layer = model.cross_attention
 
     def forward(dummies: tuple[Measured, RowGradients]) -> Array:
-        @jax.checkpoint
-        def attend(query: Array, memory: Memory, *, positions: Array, is_real: Array, **options: Any) -> Array:
+        def handler(call: AttentionCall) -> CallResult:
+            caller: Any = call.caller
             # Padding has position 0, so it reports to an extra column in its place.
-            column = jnp.where(is_real, positions, length)[:, None]
+            column = jnp.where(caller.is_real, caller.positions, length)[:, None]
             rows_dummy, listener = jax.tree.map(lambda x: jnp.take_along_axis(x, column, axis=-1), dummies)
+            attend = jax.checkpoint(lambda: listening.report_rows(*attending.attend(call, listener), rows_dummy))
+            return CallResult(attend())
 
-            def attention_fn(query: Array, key: Array, value: Array, request: Request) -> Array:
-                return listening.report_rows(*attending.attend(query, key, value, request, listener), rows_dummy)
+        return sites.intercept(RecurrentModel.features, handler)(nnx.clone(model), source, inputs)
 
-            rewired = with_attributes(layer, attention_fn=attention_fn)
-            return rewired(query, memory, positions=positions, is_real=is_real, **options)
-
-        attend.project_memory = layer.project_memory  # type: ignore[attr-defined]
-        return with_attributes(model, cross_attention=attend).features(source, inputs)
-
-    zeros = jnp.zeros((batch, layer.num_heads, length + 1), jnp.float32)
+    zeros = jnp.zeros((batch, model.config.num_heads, length + 1), jnp.float32)
     dummies = (Measured(Rows(*[zeros] * len(Rows._fields)), zeros), RowGradients(zeros, zeros))
     features, pull_back = jax.vjp(forward, dummies)
     loss, at_features = loss_and_gradient(model, features, labels)

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from attention_jax._core import composition
+from attention_jax._core.call import AttentionCall
 from attention_jax.decoding.encoder import Encoder
 from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.nn import Sequences
-from attention_jax.nn.request import Request, attend_densely
 from attention_jax.probes.names import site_kind
 from attention_jax.probes.text.examples import Example
 from attention_jax.probes.text.stepping import Stepper
@@ -72,8 +73,9 @@ def _token_pool(
     return np.concatenate([seen, others[: max(size - len(seen), 0)]])
 
 
-def _attend_with_mean_map(query: Array, key: Array, value: Array, request: Request, _: None) -> tuple[Array, Array]:
-    output, weights = attend_densely(query, key, value, request)
+def _attend_with_mean_map(call: AttentionCall, listener: None) -> tuple[Array, Array]:
+    output, weights, _ = composition.compose(call)
+    assert weights is not None
     # As for the first key's weight, a row that sums to more than one is scaled down.
     shares = weights / jnp.maximum(jnp.sum(jnp.abs(weights), axis=-1, keepdims=True), 1)
     return output, jnp.mean(shares, axis=0)

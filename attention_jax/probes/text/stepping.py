@@ -13,14 +13,14 @@ from typing import Any
 import jax
 from jax import Array
 
+from attention_jax._core.call import AttentionCall, CallResult
 from attention_jax.models import SequenceModel
 from attention_jax.models.blocks import Block, Stack, TokenLayout
 from attention_jax.nn import Memory, Sequences
-from attention_jax.nn.request import Request
 from attention_jax.probes import sites
 
-# (query, key, value, request, the site's listener) -> (output, any measurements)
-Attend = Callable[[Array, Array, Array, Request, Any], tuple[Array, Any]]
+# (a call, its site's listener) -> (output, any measurements)
+Attend = Callable[[AttentionCall, Any], tuple[Array, Any]]
 _LAYERS = ("self_attention", "cross_attention")
 
 
@@ -93,12 +93,13 @@ def _run_block(
         x, layout, relative, memory = arguments
         measured = {}
 
-        def site_fn(name: str, query: Array, key: Array, value: Array, request: Request) -> Array:
-            output, measured[name] = attend(query, key, value, request, listeners[name])
-            return output
+        def handler(call: AttentionCall) -> CallResult:
+            assert call.caller is not None and call.caller.site is not None
+            output, measured[call.caller.site] = attend(call, listeners[call.caller.site])
+            return CallResult(output)
 
-        with sites.rewired(block, site_fn):
-            x, _ = block(x, layout, relative, memory, None, [None] * Stack._RNGS_PER_BLOCK)
+        no_dropout = [None] * Stack._RNGS_PER_BLOCK
+        x, _ = sites.intercept(Block.__call__, handler)(block, x, layout, relative, memory, None, no_dropout)
         return x, measured
 
     return (jax.checkpoint(run) if recompute else run)(block, arguments, listeners)

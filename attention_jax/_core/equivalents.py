@@ -7,13 +7,21 @@ from typing import Any
 import jax.numpy as jnp
 
 from attention_jax import normalizers, scorers
-from attention_jax._core.conventions import unwrap_partial
+from attention_jax._core.conventions import Normalizer, Scorer, unwrap_partial
 
 # Keyword arguments of `dot_product_attention`, or None for a function that it cannot compute.
 Options = dict[str, Any] | None
 
 
-def options_for(function: Callable[..., Any], num_heads: int) -> Options:
+def call_options(scorer: Scorer, normalizer: Normalizer, num_heads: int) -> dict[str, Any]:
+    """Returns both as arguments of `AttentionCall.build`, each in the form that can be fused if it has one."""
+    scoring = _options_for(scorer, num_heads)
+    normalizing = _options_for(normalizer, num_heads)
+    scoring = {"scorer": scorer} if scoring is None else scoring
+    return scoring | ({"normalizer": normalizer} if normalizing is None else normalizing)
+
+
+def _options_for(function: Callable[..., Any], num_heads: int) -> Options:
     """Returns the options that do what a scorer or a normalizer does, with any keywords that are bound to it."""
     function, bound = unwrap_partial(function)
     translate = _TABLE.get(function) if inspect.isfunction(function) else None
@@ -25,7 +33,7 @@ def _scaled_dot(num_heads: int, scale: Any = None) -> Options:
 
 
 def _capped(num_heads: int, scorer: Callable[..., Any], cap: Any) -> Options:
-    inner = options_for(scorer, num_heads)
+    inner = _options_for(scorer, num_heads)
     return None if inner is None or "soft_cap" in inner else inner | {"soft_cap": cap}
 
 

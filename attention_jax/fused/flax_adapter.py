@@ -10,23 +10,24 @@ from flax import nnx
 from jax import Array
 
 from attention_jax import normalizers, scorers
-from attention_jax._core import composition
+from attention_jax._core.call import AttentionCall, Caller
 from attention_jax._core.conventions import Normalizer, Scorer, check_mask, logits_shape, repeat_heads, widen
-from attention_jax.nn.request import AttentionFn, Request, attend_as_requested
+from attention_jax._core.equivalents import call_options
+from attention_jax.fused import dispatch
 
 
 @dataclasses.dataclass(frozen=True)
 class FlaxAttentionFn:
-    """Translates Flax's call into a `Request`. Linen passes only the arguments that `__call__` names.
+    """Translates Flax's call into an `AttentionCall`. Linen passes only the arguments that `__call__` names.
 
     With `is_stock` it stands in for Flax's own function. Like that function, it then gives a query that sees no key
-    the mean of all values.
+    the mean of all values. `site` is the layer's path, while its model is intercepted.
     """
 
     scorer: Scorer = scorers.scaled_dot
     normalizer: Normalizer = normalizers.softmax
-    attention_fn: AttentionFn = attend_as_requested
     is_stock: bool = False
+    site: str | None = None
 
     def __call__(
         self,
@@ -64,20 +65,24 @@ class FlaxAttentionFn:
             assert dropout_rng is not None
             return weights * jax.random.bernoulli(dropout_rng, 1 - dropout_rate, mask_shape) / (1 - dropout_rate)
 
-        request = Request(
-            scorer=self.scorer,
-            normalizer=self.normalizer,
-            bias=None if bias is None else _to_rank(bias, len(shape)),
-            mask=mask,
-            is_causal=is_causal,
-            # Flax aligns the first query with the first key, whatever the lengths.
-            query_offset=0,
-            reweight=reweight if has_dropout or module is not None else None,
-        )
-        inputs = (query, key, value) if self.is_stock else composition.zero_unseen(query, key, value, mask)
         with contextlib.nullcontext() if precision is None else jax.default_matmul_precision(_name_of(precision)):
-            output = self.attention_fn(*inputs, request)
-        if sees_a_key is None or request.reweight is not None:
+            call = AttentionCall.build(
+                query,
+                key,
+                value,
+                None if bias is None else _to_rank(bias, len(shape)),
+                mask,
+                is_causal=is_causal,
+                # Flax aligns the first query with the first key, whatever the lengths.
+                query_offset=0,
+                **call_options(self.scorer, self.normalizer, shape[-3]),
+            ).replace(
+                reweight=reweight if has_dropout or module is not None else None,
+                caller=Caller(self.site),
+                guard=not self.is_stock,
+            )
+            output = dispatch.run(call).output
+        if sees_a_key is None or call.reweight is not None:
             return output
         average = jnp.mean(widen(repeat_heads(value, shape[-3])), axis=-3, keepdims=True)
         return jnp.where(jnp.swapaxes(sees_a_key, -1, -2)[..., None], output, average.astype(output.dtype))
