@@ -9,7 +9,7 @@ from attention_jax.fused import support
 from attention_jax.fused.check_cases import CASES
 
 if TYPE_CHECKING:
-    from attention_jax.fused.check import Result
+    from attention_jax.fused.check import CheckResult
 
 _ROW = "{:<10}{:<14}" + "{:>10}" * (len(CASES) + 1) + "  {}"
 
@@ -36,7 +36,7 @@ def check(flags: FlagValues) -> None:
         raise FloatingPointError(f"these did not pass the check: {', '.join(missed)}")
 
 
-def _format_row(result: "Result") -> str:
+def _format_row(result: "CheckResult") -> str:
     errors = (f"{result.errors[case]:.1e}" if case in result.errors else "-" for case in CASES)
     if result.failure is not None:
         return _ROW.format(result.dtype, result.implementation, *errors, "-", f"FAILED: {result.failure}")
@@ -46,7 +46,7 @@ def _format_row(result: "Result") -> str:
     return _ROW.format(result.dtype, result.implementation, *errors, f"{result.seconds * 1e3:.2f}", verdict)
 
 
-def _advise(results: list["Result"]) -> str:
+def _advise(results: list["CheckResult"]) -> str:
     """Says which back end to choose for one type: the default, unless it missed or another is clearly faster."""
     passed = [result for result in results if result.passed]
     if not passed:

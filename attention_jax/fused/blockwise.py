@@ -19,7 +19,7 @@ from attention_jax._core.numerics import Exponentials, exp_difference
 from attention_jax._core.products import matmul
 from attention_jax.fused import recompute, sparsity
 from attention_jax.fused.loops import Corner, write_at
-from attention_jax.fused.tiling import Block, Tiling, cast_for_product, differentiable
+from attention_jax.fused.tiling import LogitBlock, Tiling, cast_for_product, differentiable
 from attention_jax.stats.row_sums import Detail, Measured
 
 
@@ -72,7 +72,7 @@ def _forward(detail: Detail, tiling: Tiling, call: AttentionCall) -> tuple[recom
         )
         return meshes.varying_like((empty, Measured.empty(rows_shape, dtype, detail)), call)
 
-    def visit_block(state: tuple[_Partial, Measured], corner: Corner, block: Block) -> tuple[_Partial, Measured]:
+    def visit_block(state: tuple[_Partial, Measured], corner: Corner, block: LogitBlock) -> tuple[_Partial, Measured]:
         first_query, first_key = corner
         row = Exponentials.of(block.logits)
         mixed = matmul(cast_for_product(row.values, block.value), block.value, dtype)

@@ -24,7 +24,7 @@ _ACCELERATOR_SHAPE = (4, 2200, 8, 64)
 _PRODUCT_ROUNDING = {"cpu": 2.0**-18, "gpu": 2.0**-11, "tpu": 2.0**-8}
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     """How one back end did on one type of input.
 
     Attributes:
@@ -60,17 +60,17 @@ def timed_shape() -> tuple[int, int, int, int]:
     return _CPU_SHAPE if jax.default_backend() == "cpu" else _ACCELERATOR_SHAPE
 
 
-def check_back_ends(dtype: str) -> Iterator[Result]:
+def check_back_ends(dtype: str) -> Iterator[CheckResult]:
     """Yields the result of each back end that takes inputs of this type on this device."""
     cases = {name: make(timed_shape(), dtype) for name, make in check_cases.CASES.items()}
     calls = {name: case.call() for name, case in cases.items()}
     for name in support.offering(support.features_of(calls["causal"])):
         taken = {case: cases[case] for case in cases if name in support.offering(support.features_of(calls[case]))}
-        result = Result(dtype, name, name == dispatch.choose(calls["causal"]), {}, _limits(name, dtype, taken))
+        result = CheckResult(dtype, name, name == dispatch.choose(calls["causal"]), {}, _limits(name, dtype, taken))
         yield _measured(result, taken)
 
 
-def _measured(result: Result, cases: dict[str, Case]) -> Result:
+def _measured(result: CheckResult, cases: dict[str, Case]) -> CheckResult:
     # Compiling takes most of the time, and can use several cores. All of it ends before anything is timed.
     with ThreadPoolExecutor() as threads:
         programs = {

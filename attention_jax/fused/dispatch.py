@@ -13,7 +13,7 @@ from attention_jax._core.call import AttentionCall, CallResult
 from attention_jax._core.conventions import widen
 from attention_jax._core.interception import interceptable
 from attention_jax.errors import check_choice
-from attention_jax.fused import blockwise, cudnn, dense, splash, support
+from attention_jax.fused import blockwise, dense, support
 from attention_jax.fused.tiling import Tiling
 from attention_jax.stats.row_sums import Detail, Measured, RowStats
 from attention_jax.stats.rows import Rows
@@ -72,10 +72,8 @@ def _run(call: AttentionCall, detail: Detail) -> tuple:
     # Calls that differ only in these share their compiled programs.
     call = call.replace(caller=None, implementation=None, returns=None)
     support.require(name, support.features_of(call, with_statistics=bool(detail)))
-    if name == "cudnn":
-        return cudnn.attend(call), None
-    if name == "splash":
-        return splash.attend(call), None
+    if (kernel := support.BACK_ENDS[name].kernel) is not None:
+        return kernel(call), None
     tiling = None
     if name != "dense" and 0 not in call.logits_shape:
         tiling = Tiling.choose(call, side=_limits()["side"], elements=_limits()["elements"])

@@ -25,7 +25,7 @@ from attention_jax._core.products import matmul
 from attention_jax._core.reductions import row_sum
 from attention_jax.fused import sparsity
 from attention_jax.fused.loops import Corner, add_at, write_at
-from attention_jax.fused.tiling import Block, Tiling, cast_for_product
+from attention_jax.fused.tiling import LogitBlock, Tiling, cast_for_product
 from attention_jax.stats.row_sums import GradientSums
 from attention_jax.stats.rows import RowGradients
 
@@ -153,7 +153,9 @@ def _add_tile(
     row_inputs = jax.tree.map(lambda x: tiling.slice_tile(x, tile)[..., None], row_inputs)
     tile_grad_output = tiling.slice_positions(grad_output, tile, 0, num_queries) * row_inputs.inverse_total
 
-    def visit_block(state: tuple[Gradients, _RowTotals], corner: Corner, block: Block) -> tuple[Gradients, _RowTotals]:
+    def visit_block(
+        state: tuple[Gradients, _RowTotals], corner: Corner, block: LogitBlock
+    ) -> tuple[Gradients, _RowTotals]:
         grads = dict(state[0])
         first_query, first_key = corner
         block_grad_output, row = tiling.take_rows((tile_grad_output, row_inputs), first_query)
@@ -210,7 +212,7 @@ def _add_tile(
 
 
 def _through_modifications(
-    tiling: Tiling, call: AttentionCall, block: Block, grad_logits: Array
+    tiling: Tiling, call: AttentionCall, block: LogitBlock, grad_logits: Array
 ) -> tuple[Array, Gradients]:
     """Carries a block's gradient back through the `score_mod` and the soft-cap, to the scores and to their arrays."""
 

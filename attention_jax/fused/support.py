@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
 from attention_jax._core.call import AttentionCall
 from attention_jax._core.conventions import is_concrete
@@ -40,12 +41,14 @@ class BackEnd(NamedTuple):
         lacks: The features that it does not have.
         device: What it runs on, in words.
         has_device: Whether JAX's default device is such a one.
+        kernel: Returns the output of a call. The back ends in plain JAX have none, since `dispatch` tiles their calls.
     """
 
     memory: str
     lacks: frozenset[Feature] = frozenset()
     device: str = "any device"
     has_device: Callable[[], bool] = lambda: True
+    kernel: Callable[[AttentionCall], Array] | None = None
 
 
 BACK_ENDS = {
@@ -57,6 +60,7 @@ BACK_ENDS = {
         lacks=frozenset(Feature) - {Feature.BIAS},
         device="an NVIDIA GPU, Ampere or later",
         has_device=cudnn.has_device,
+        kernel=cudnn.attend,
     ),
     "splash": BackEnd(
         "linear, but T×S with a mask or a traced offset",
@@ -64,6 +68,7 @@ BACK_ENDS = {
         - {Feature.ANY_TYPE, Feature.ARRAY_SCALE, Feature.SOFT_CAP, Feature.SINKS, Feature.ANY_VMAP},
         device="a TPU",
         has_device=splash.has_device,
+        kernel=splash.attend,
     ),
 }
 

@@ -26,7 +26,7 @@ from attention_jax.fused.sparsity import BlockVisibility
 _SMALLEST_SHARDED_SIDE = 128
 
 
-class Block(NamedTuple):
+class LogitBlock(NamedTuple):
     """The inputs and logits of one block.
 
     Each array but those in `indices` starts with the axes `Tiling.leading_shape`, and has two more.
@@ -158,7 +158,7 @@ class Tiling(NamedTuple):
         call: AttentionCall,
         masked: BlockVisibility | None,
         tile: Corner,
-        visit: Callable[[Carry, Corner, Block], Carry],
+        visit: Callable[[Carry, Corner, LogitBlock], Carry],
         carry: Carry,
     ) -> Carry:
         """Runs `carry = visit(carry, corner, block)` for the blocks of a tile.
@@ -262,7 +262,7 @@ class Tiling(NamedTuple):
                 all_visible = all_visible & (start + size <= jnp.min(lengths))
         return any_visible, all_visible
 
-    def _block(self, call: AttentionCall, tile: Corner, corner: Corner, apply_limits: bool) -> Block:
+    def _block(self, call: AttentionCall, tile: Corner, corner: Corner, apply_limits: bool) -> LogitBlock:
         """Slices out one block's inputs and computes its logits."""
         first_query, first_key = corner
         query = self.slice_positions(call.query, tile, first_query, self.queries)
@@ -291,7 +291,9 @@ class Tiling(NamedTuple):
             scores = matmul(query, key.mT, call.dtype) * call.scale
         logits = self.cap_and_modify(call, scores, indices)
         logits = logits if bias is None else logits + bias.astype(logits.dtype)
-        return Block(query, key, value, scores, logits if mask is None else jnp.where(mask, logits, -jnp.inf), indices)
+        return LogitBlock(
+            query, key, value, scores, logits if mask is None else jnp.where(mask, logits, -jnp.inf), indices
+        )
 
 
 def differentiable(function: Callable[..., Any], tiling: Tiling) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Building a user's scorer or normalizer for one layer, and refusing one that would go wrong in silence."""
+"""Builds a user's scorer or normalizer for one layer, and checks its shapes, its mask and its parameters."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Saying in words what a probe's statistics show."""
+"""`diagnose`, which applies the rules in `symptoms` to a probe's statistics."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a diagnosis returns, and how it reads."""
+"""`Finding` and `Diagnosis`, with the explanation and the remedies for each kind of finding."""
 
 import dataclasses
 import textwrap

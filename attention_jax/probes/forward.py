@@ -1,4 +1,4 @@
-"""Probes of the forward pass."""
+"""The probes of the forward pass: `find`, `observe` and `attention_maps`."""
 
 import functools
 from collections.abc import Callable

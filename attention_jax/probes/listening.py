@@ -1,4 +1,4 @@
-"""Gets measurements out of a backward pass.
+"""Returns measurements from a backward pass, as the gradients of dummy inputs.
 
 A backward pass can return values only as gradients. So a measurement has a dummy input, which changes no result, and
 a custom rule returns the measurement as that dummy's gradient. There are three dummies:

@@ -49,7 +49,8 @@ def offered(monkeypatch):
 
 @pytest.fixture
 def kernel(offered, monkeypatch):
-    monkeypatch.setattr(splash, "attend", functools.partial(splash.attend, interpret=not splash.has_device()))
+    attend = functools.partial(splash.attend, interpret=not splash.has_device())
+    monkeypatch.setitem(support.BACK_ENDS, "splash", support.BACK_ENDS["splash"]._replace(kernel=attend))
     monkeypatch.setattr(splash, "_LARGEST_BLOCK", 128)
 
 

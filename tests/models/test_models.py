@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +72,21 @@ def test_packed_sentences_do_not_see_each_other(variant):
 def test_without_positions_the_model_is_blind_to_word_order(positions, is_blind):
     source, inputs = Sequences.pad([SOURCES[0], SOURCES[0][::-1]]), Sequences.pad(INPUTS[[0, 0]])
     assert np.allclose(*logits(build(positions=positions), source, inputs), atol=1e-5) == is_blind
+
+
+@pytest.mark.parametrize("positions", ["rotary", "alibi"])
+@pytest.mark.parametrize("use", ["packed pairs", "a prompt"])
+def test_no_array_is_near_the_size_of_the_logits(use, positions):
+    length = 8192
+    model = build(positions=positions, attention=AttentionSpec(window=3000), encoder_layers=int(use != "a prompt"))
+    tokens = Sequences.pad([[3] * 8000], length)
+    if use == "a prompt":
+        lowered = jax.jit(lambda model, prompt: model.start(prompt, 1, 8)).lower(model, tokens)
+    else:
+        packed = tokens._replace(segments=tokens.positions // 1000)
+        lowered = jax.jit(jax.grad(lambda model, x: model(x, x).sum())).lower(model, packed)
+    shapes = re.findall(r"tensor<((?:\d+x)+)", lowered.as_text())
+    assert max(np.prod([int(n) for n in shape.split("x")[:-1]]) for shape in shapes) <= length**2 / 8
 
 
 def test_an_encoder_alone_reads_both_ways_and_writes_nothing():

@@ -10,7 +10,9 @@ from flax import linen, nnx, serialization
 from numpy.testing import assert_allclose
 
 from attention_jax import models, probes
+from attention_jax.fused import dispatch
 from attention_jax.nn import Attention, AttentionSpec, Sequences, flax_attention_fn
+from attention_jax.probes.sites import find_sites, intercept
 
 X = np.random.default_rng(0).normal(size=(2, 10, 8)).astype(np.float32)
 GAINS = (1.0, 1.0, 100.0)
@@ -123,6 +125,45 @@ def test_a_loss_with_a_gradient_inside_it_has_forward_statistics():
     site = jax.jit(probes.value_and_grad(penalized))(layer)[2]["attention"]
     plain = jax.jit(probes.observe(lambda layer: layer(X)))(layer)[1]["attention"]
     assert_allclose([site["rows"], site["entropy"]], [plain["rows"], plain["entropy"]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["ours", "stock"])
+def test_a_handler_gets_each_call_with_its_site_and_may_replace_it(kind):
+    model = Listed(kind)
+    seen = []
+
+    def silence(call):
+        seen.append(call.caller.site)
+        return dispatch.run(call.replace(value=0 * call.value))
+
+    def run(model):
+        return model(1)
+
+    silenced = jax.jit(intercept(run, silence))(model)
+    assert seen == list(find_sites(model))
+    for layer in find_sites(model).values():
+        layer.value.kernel[...] *= 0
+    assert_allclose(silenced, run(model), atol=1e-6)
+
+
+@pytest.mark.parametrize("probe", [probes.find, probes.observe, probes.value_and_grad, probes.attention_maps])
+def test_a_probe_traces_once_and_lets_exceptions_through(probe):
+    calls = []
+
+    def loss(layer, error):
+        calls.append(error)
+        total = layer(X).sum()
+        if error:
+            raise error
+        return total
+
+    layer = Block("ours", 0, 1.0)
+    jax.eval_shape(lambda layer: probe(loss)(layer, None) and None, layer)
+    error = KeyError("the user's own")
+    with pytest.raises(KeyError) as raised:
+        probe(loss)(layer, error)
+    assert raised.value is error
+    assert calls == [None, error]
 
 
 PADDING = (np.arange(10) >= np.array([[0], [3]]))[:, None, None]

@@ -12,7 +12,7 @@ from jax import Array
 
 from attention_jax.probes.reader import links, origins, places
 from attention_jax.probes.reader.nodes import Axis, Factor, Use, Value
-from attention_jax.probes.reader.roles import Path, Scoring
+from attention_jax.probes.reader.roles import Path, ScoreStep
 
 # In these functions of JAX and Flax, the queries have their heads on these axes, wherever they came from.
 _HEAD_AXES_IN = {"_dot_product_attention_core": (-3, -2), "dot_product_attention_weights": (-2,)}
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
 
 
 def of_softmax(
-    logits: Value, key_axes: links.Axes, scoring: Scoring | None, head_axes: links.Axes | None
+    logits: Value, key_axes: links.Axes, scoring: ScoreStep | None, head_axes: links.Axes | None
 ) -> Layout | None:
     """Returns the layout of a softmax's rows, or None if there is no telling which of their axes are heads."""
     row_axes = [axis for axis in range(len(logits.shape)) if axis not in key_axes]
@@ -175,7 +175,7 @@ def _is_split_from(factor: Factor, head_features: Axis) -> bool:
     return factor.source is not None and any((x.source, x.axis) == (factor.source, factor.axis) for x in head_features)
 
 
-def _head_axes_by_convention(scoring: Scoring) -> links.Axes | None:
+def _head_axes_by_convention(scoring: ScoreStep) -> links.Axes | None:
     rank = len(scoring.query.value.shape)
     for library, function in places.library_functions(scoring.node):
         if library in ("jax", "flax") and function in _HEAD_AXES_IN:

@@ -1,7 +1,7 @@
-"""Has this library's own attention measure and label itself while a probe traces it.
+"""The probes' handler for this library's own attention, and how the reader finds what it measured.
 
-Its blockwise softmax could not be read from a jaxpr, and most of its normalizers are no softmax at all. So each call
-computes its own rows, and labels these arrays in order, with `checkpoint_name`, which changes nothing:
+The reader could not follow a blockwise softmax in a jaxpr, and most of our normalizers are no softmax at all. So
+`Marker` measures each call while it is traced, and labels these arrays with `checkpoint_name`, which changes nothing:
 
     query, key, value   for the site's name, its heads and its projections
     visibility          which positions its mask hides; only if that may show padding

@@ -14,7 +14,7 @@ from jax import Array
 
 from attention_jax.probes.reader import softmaxes
 from attention_jax.probes.reader.nodes import MOVING, Node, Value
-from attention_jax.probes.reader.roles import Scoring
+from attention_jax.probes.reader.roles import ScoreStep
 from attention_jax.probes.reader.softmaxes import Softmax
 from attention_jax.probes.visibility import HIDING_BIAS
 
@@ -40,7 +40,7 @@ class Masking(NamedTuple):
     real_keys: slice
 
     @classmethod
-    def of(cls, softmax: Softmax, scorings: list[Scoring], last: Node) -> "Masking":
+    def of(cls, softmax: Softmax, scorings: list[ScoreStep], last: Node) -> "Masking":
         """`last` is the node at which the mask will be asked for."""
         # Besides the main product, scores may come from others of the data, such as one for a cache.
         products = scorings[:1] + [x for x in scorings if x.query.value.is_computed and x.key.value.has_data]

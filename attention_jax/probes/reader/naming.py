@@ -21,7 +21,7 @@ from attention_jax.probes.reader.origins import WEIGHT_NAMES
 
 
 @dataclasses.dataclass(eq=False)
-class Group:
+class SiteGroup:
     """The calls of one site, or of a stack of sites.
 
     Attributes:
@@ -43,15 +43,15 @@ class Group:
         return sum(part[0].heads for part in self.parts)
 
 
-def group(calls: Sequence[Call], inputs: Sequence[Input], whole_layers: Collection[str]) -> list[Group]:
+def group(calls: Sequence[Call], inputs: Sequence[Input], whole_layers: Collection[str]) -> list[SiteGroup]:
     """Returns the named groups. `whole_layers` are the paths of the known layers that are not stacks."""
-    groups: dict[Hashable, Group] = {}
+    groups: dict[Hashable, SiteGroup] = {}
     repeats: collections.Counter[Hashable] = collections.Counter()
     for call in calls:
         shape = tuple(loop.params["length"] for loop in layer_loops(call, whole_layers))
         identity = call.layer if call.layer in whole_layers else _identity(call, repeats)
         heads = None if call.layout is None else call.layout.shape[-2]
-        groups.setdefault((identity, shape, heads, call.verdict.reason), Group([[]], shape)).parts[0].append(call)
+        groups.setdefault((identity, shape, heads, call.verdict.reason), SiteGroup([[]], shape)).parts[0].append(call)
     joined = _with_heads_joined(groups.values())
     # What was passed over is named last and by its line, so that it has no bearing on the names of sites.
     is_site = {each: each.calls[0].verdict.reason is None for each in joined}
@@ -97,20 +97,20 @@ def _identity(call: Call, repeats: collections.Counter[Hashable]) -> Hashable:
     return (call.layer, query.source, slices, key and key.source, repeats[occasion])
 
 
-def _with_heads_joined(groups: Iterable[Group]) -> list[Group]:
+def _with_heads_joined(groups: Iterable[SiteGroup]) -> list[SiteGroup]:
     """Joins the groups of one head each that one line computes from the same input, with weights of their own."""
-    layers: dict[Hashable, Group] = {}
+    layers: dict[Hashable, SiteGroup] = {}
     repeats: collections.Counter[Hashable] = collections.Counter()
     for each in groups:
         common = _layer_of_head(each) or each
         # Calls that take the very same queries are no heads of one layer.
         queries = tuple((factor.projection, factor.slices) for factor in each.calls[0].query_features)
         repeats[common, queries] += 1
-        layers.setdefault((common, repeats[common, queries]), Group([], each.stack_shape)).parts += each.parts
+        layers.setdefault((common, repeats[common, queries]), SiteGroup([], each.stack_shape)).parts += each.parts
     return list(layers.values())
 
 
-def _layer_of_head(only: Group) -> Hashable | None:
+def _layer_of_head(only: SiteGroup) -> Hashable | None:
     """Returns what the heads of one layer have in common, or None if the group is not a single head."""
     call = only.calls[0]
     if call.verdict.reason is not None or call.layout is None or call.layer is not None or call.heads > 1:
@@ -125,14 +125,14 @@ def _layer_of_head(only: Group) -> Hashable | None:
     return (*inputs, parts_of_text, call.logits_shape, names, place)
 
 
-def _common_choices(only: Group) -> list[str]:
+def _common_choices(only: SiteGroup) -> list[str]:
     """Heads that have a module each, such as "block.heads.0", are named by what holds them."""
     by_part = [[name.split(".") for name in _choices(part[0])] for part in only.parts]
     common = (functools.reduce(_common_start, names) for names in zip(*by_part, strict=True))
     return [".".join(name) for name in common if name]
 
 
-def _stems(groups: list[Group]) -> dict[Group, str]:
+def _stems(groups: list[SiteGroup]) -> dict[SiteGroup, str]:
     """Chooses for each group the first of its possible names that no group with other weights has too."""
     choices = {each: _common_choices(each) for each in groups}
     sources = {each: getattr(_weights(each.calls[0].query_features), "source", None) for each in groups}
@@ -189,7 +189,7 @@ def _line(call: Call) -> str:
     return Path(places.source_line(call.node)).name
 
 
-def _name(stems: dict[Group, str], inputs: Sequence[Input]) -> None:
+def _name(stems: dict[SiteGroup, str], inputs: Sequence[Input]) -> None:
     """Numbers the layers of a stack, and the groups that have the same stem."""
     shapes = {".".join(source.path): source.shape for source in inputs if source.is_parameter}
     by_stem = collections.defaultdict(list)
@@ -205,7 +205,7 @@ def _name(stems: dict[Group, str], inputs: Sequence[Input]) -> None:
             each.names = list(itertools.islice(names, count))
 
 
-def _names_in_stack(stem: str, only: Group, shapes: dict[str, tuple[int, ...]]) -> list[str]:
+def _names_in_stack(stem: str, only: SiteGroup, shapes: dict[str, tuple[int, ...]]) -> list[str]:
     """A scan over a part of a stack keeps the numbers that those layers have in the whole."""
     if not only.stack_shape:
         return [stem.replace(f".{joins.ANY}", "")]
@@ -219,7 +219,7 @@ def _names_in_stack(stem: str, only: Group, shapes: dict[str, tuple[int, ...]]) 
     return with_layer_index(stem, only.stack_shape, shapes)
 
 
-def _position(each: Group, among: list[Group]) -> tuple[int, ...]:
+def _position(each: SiteGroup, among: list[SiteGroup]) -> tuple[int, ...]:
     """Parts of one array of weights are numbered as they lie in it, and all else in the order in which it runs."""
     weights = [_weights(other.calls[0].query_features) for other in among]
     own = weights[among.index(each)]

@@ -12,7 +12,7 @@ from jax import Array
 
 from attention_jax.probes.reader import layouts, marks, origins
 from attention_jax.probes.reader.calls import Call
-from attention_jax.probes.reader.naming import Group
+from attention_jax.probes.reader.naming import SiteGroup
 from attention_jax.probes.reader.nodes import Axis, Factor, Input
 
 
@@ -37,7 +37,7 @@ class Padding:
         return is_real
 
 
-def require_one_text(groups: Sequence[Group]) -> None:
+def require_one_text(groups: Sequence[SiteGroup]) -> None:
     """Refuses one `is_real` for sites whose queries come from different arrays, as an encoder's and a decoder's do."""
     sites: dict[Input, str] = {}
     for group in groups:

@@ -23,7 +23,7 @@ _ENDING = frozenset({"log", "log1p", "argmax", "argmin", "eq", "ne", "gt", "ge",
 Path = tuple[tuple[Use, Value], ...]
 
 
-class Scoring(NamedTuple):
+class ScoreStep(NamedTuple):
     """Where queries meet keys.
 
     Attributes:
@@ -75,7 +75,7 @@ class Verdict(NamedTuple):
         is_doubtful: Whether it may be attention all the same.
     """
 
-    scorings: list[Scoring]
+    scorings: list[ScoreStep]
     mixings: list[Mixing]
     reason: str | None = None
     is_doubtful: bool = False
@@ -126,19 +126,19 @@ def without_softmax(nodes: list[Node], explained: set[Node]) -> Iterator[Node]:
                 break
 
 
-def _has_heads(scoring: Scoring) -> bool:
+def _has_heads(scoring: ScoreStep) -> bool:
     query_axes = [axis for place, axis in enumerate(scoring.query.value.axes) if place not in scoring.features]
     return any(len(axis) == 1 and axis[0].projection and axis[0].size > 1 for axis in query_axes)
 
 
-def _has_own_keys(scoring: Scoring) -> bool:
+def _has_own_keys(scoring: ScoreStep) -> bool:
     """Whether examples or heads have keys of their own, or several heads share them. No router's rows do either."""
     key = scoring.key.value
     has_rows = _long_axes(key, scoring.key_features | scoring.key_positions) > 0
     return scoring.has_shared_axes or has_rows or (_has_heads(scoring) and key.has_data)
 
 
-def _is_router(scoring: Scoring, mixings: list[Mixing]) -> bool:
+def _is_router(scoring: ScoreStep, mixings: list[Mixing]) -> bool:
     query = scoring.query.value
     key = scoring.key.value
     if not mixings:
@@ -153,13 +153,13 @@ def _long_axes(value: Value, besides: Axes) -> int:
     return sum(size > 1 for axis, size in enumerate(value.shape) if axis not in besides)
 
 
-def _likelihood(scoring: Scoring) -> tuple[bool, bool]:
+def _likelihood(scoring: ScoreStep) -> tuple[bool, bool]:
     query = scoring.query.value
     key = scoring.key.value
     return (query.has_data and key.has_data, query.is_computed and key.is_computed)
 
 
-def _scorings(logits: Value, key_axes: Axes) -> Iterator[Scoring]:
+def _scorings(logits: Value, key_axes: Axes) -> Iterator[ScoreStep]:
     """Goes back from the logits along the keys' axes, nearest product first.
 
     It goes past one product with weights, which may mix the heads or sum an additive score's features. `features` are
@@ -188,17 +188,17 @@ def _scorings(logits: Value, key_axes: Axes) -> Iterator[Scoring]:
             waiting.append((use.value, operand_axes, summed, ((use, value), *path)))
 
 
-def _scoring_at(node: Node, key_operand: int, positions: Axes, features: Axes, path: Path) -> Scoring | None:
+def _scoring_at(node: Node, key_operand: int, positions: Axes, features: Axes, path: Path) -> ScoreStep | None:
     """Returns the scoring, if this node brings queries to the one operand that has the keys' axes."""
     key = Use(node, key_operand)
     query = Use(node, 1 - key_operand)
     if node.name == "dot_general":
-        return Scoring(query, key, links.summed_axes(*query), links.summed_axes(*key), positions, path)
+        return ScoreStep(query, key, links.summed_axes(*query), links.summed_axes(*key), positions, path)
     if node.name not in _PAIRING:
         return None
     query_features, key_features = (links.backward(*use, node.outputs[0], features) for use in (query, key))
     is_query = query.value.is_computed or query.value.has_data or not key.value.is_computed
-    return Scoring(query, key, query_features, key_features, positions, path) if query_features and is_query else None
+    return ScoreStep(query, key, query_features, key_features, positions, path) if query_features and is_query else None
 
 
 def _summed_by(use: Use) -> Axes:

@@ -13,7 +13,7 @@ from attention_jax.probes.reader import calls, graph, marks, naming, places, sof
 from attention_jax.probes.reader.calls import Call
 from attention_jax.probes.reader.graph import Graph
 from attention_jax.probes.reader.marks import Want
-from attention_jax.probes.reader.naming import Group
+from attention_jax.probes.reader.naming import SiteGroup
 from attention_jax.probes.reader.nodes import CUSTOM_CALLS, Node
 from attention_jax.probes.reader.program import Program
 
@@ -68,7 +68,7 @@ class Survey:
         self.program = program
         self.graph = Graph(self.program.jaxpr, self.program.inputs)
         self.whole_layers = {path for path, layer in sites.known_layers(program.params).items() if not layer.stack_axes}
-        self.groups: list[Group] = []
+        self.groups: list[SiteGroup] = []
         self._calls, unreadable = calls.find(self.graph.nodes)
         self._passed_over = [PassedOver(None, places.source_line(node), reason, True) for node, reason in unreadable]
 
@@ -144,7 +144,7 @@ def _checked_axes(axes: int | Sequence[int], site: str, call: Call) -> frozenset
     return frozenset(axis % rank for axis in given)
 
 
-def _doubt(group: Group, *, is_named: bool) -> str | None:
+def _doubt(group: SiteGroup, *, is_named: bool) -> str | None:
     """Returns why a group is not taken for attention whose heads are known, unless the user has settled that."""
     call = group.calls[0]
     if is_named or (call.verdict.reason is None and call.layout is not None):

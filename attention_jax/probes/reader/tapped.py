@@ -17,7 +17,7 @@ from attention_jax.probes.norms import projection_norms
 from attention_jax.probes.reader import naming, padding, projections, replay, taps
 from attention_jax.probes.reader.calls import Call
 from attention_jax.probes.reader.marks import Marked, Want
-from attention_jax.probes.reader.naming import Group
+from attention_jax.probes.reader.naming import SiteGroup
 from attention_jax.probes.reader.program import Program
 from attention_jax.probes.reader.survey import Survey, matches, require_matches
 from attention_jax.stats import tally
@@ -97,7 +97,7 @@ class Tapped:
                 raise TypeError("with has_aux=True, fn must return a pair of the loss and anything else")
             return (result[0] if has_aux else result), (outputs, measured)
 
-        def dummy(group: Group, part: list[Call]) -> Array:
+        def dummy(group: SiteGroup, part: list[Call]) -> Array:
             return self._like_params(
                 jnp.zeros((*group.stack_shape, part[0].heads, tally.backward_width()), jnp.float32)
             )
@@ -112,7 +112,7 @@ class Tapped:
         """Returns the jaxpr's outputs, and for each part of each group the measurement of each call."""
         shown = padding.Padding()
 
-        def tap(call: Call, group: Group, part: int) -> taps.MarkedTap | taps.SoftmaxTap:
+        def tap(call: Call, group: SiteGroup, part: int) -> taps.MarkedTap | taps.SoftmaxTap:
             collector = taps.Collector(
                 site=group.names[0],
                 want=self.survey.want,
@@ -155,7 +155,7 @@ class Tapped:
     def _like_params(self, x: Any) -> Any:
         return meshes.varying_like(x, [self.program.arrays[index] for index in self.program.trained])
 
-    def _gradient_norms(self, group: Group, gradients: Mapping[Any, Array]) -> dict[str, dict[str, Array]]:
+    def _gradient_norms(self, group: SiteGroup, gradients: Mapping[Any, Array]) -> dict[str, dict[str, Array]]:
         """Returns {site: {projection: [heads]}}, for the projections that are plain parts of a parameter."""
         calls = [part[0] for part in group.parts]
         loops = naming.layer_loops(calls[0], self.survey.whole_layers)
@@ -172,7 +172,7 @@ def summarize(tallies: Mapping[str, Tally]) -> dict[str, Summary]:
     return with_sites_in_order({site: tally.summarize(x) for site, x in tallies.items()})
 
 
-def _joined_maps(group: Group, by_call: Sequence[Array]) -> Array:
+def _joined_maps(group: SiteGroup, by_call: Sequence[Array]) -> Array:
     # A cache that grows gives each call more keys than the one before.
     num_keys = max(x.shape[-1] for x in by_call)
     padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, num_keys - x.shape[-1])]) for x in by_call]
@@ -181,7 +181,7 @@ def _joined_maps(group: Group, by_call: Sequence[Array]) -> Array:
     return jnp.concatenate(padded, axis=-2)
 
 
-def _by_group(is_real: Any, groups: Sequence[Group]) -> dict[Group, Array]:
+def _by_group(is_real: Any, groups: Sequence[SiteGroup]) -> dict[SiteGroup, Array]:
     """Returns the user's `is_real` for each group that it applies to."""
     if is_real is None:
         return {}
@@ -198,7 +198,7 @@ def _by_group(is_real: Any, groups: Sequence[Group]) -> dict[Group, Array]:
     }
 
 
-def _by_layer(group: Group, x: Array) -> Sequence[Array]:
+def _by_layer(group: SiteGroup, x: Array) -> Sequence[Array]:
     if not group.stack_shape:
         return [x]
     return jnp.unstack(x.reshape(math.prod(group.stack_shape), *x.shape[len(group.stack_shape) :]))

@@ -1,4 +1,4 @@
-"""What is measured at each call while a jaxpr is evaluated again."""
+"""Taps, which measure one call of attention while `replay` evaluates the jaxpr."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from attention_jax.probes.reader.masking import Masking, Seen
 from attention_jax.probes.reader.nodes import Node, Use
 from attention_jax.probes.reader.padding import Padding
 from attention_jax.probes.reader.replay import Measurement, Steps
-from attention_jax.probes.reader.roles import Scoring
+from attention_jax.probes.reader.roles import ScoreStep
 from attention_jax.stats import tally
 from attention_jax.stats.rows import RowGradients, Rows
 from attention_jax.stats.tally import Tally
@@ -148,7 +148,7 @@ class MarkedTap:
 class SoftmaxTap:
     """Measures a softmax that was read from the jaxpr. The model's own values and gradients pass through unchanged."""
 
-    def __init__(self, softmax: softmaxes.Softmax, scorings: list[Scoring], collector: Collector):
+    def __init__(self, softmax: softmaxes.Softmax, scorings: list[ScoreStep], collector: Collector):
         self.softmax = softmax
         self.collector = collector
         around = softmaxes.gradient_taps(softmax) if collector.want is Want.GRADIENTS else None

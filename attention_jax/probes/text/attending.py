@@ -17,19 +17,19 @@ _MOST_DENSE_LOGITS = 2**20
 _QUERIES_AT_ONCE = 128
 
 
-class Measured(NamedTuple):
+class MeasuredRows(NamedTuple):
     """The rows of one call, and the weight [B,N,T] that each gives to its example's last key, unless it is causal."""
 
     rows: Rows
     last_weight: Array | None
 
 
-def attend(call: AttentionCall, listener: RowGradients | None) -> tuple[Array, Measured]:
+def attend(call: AttentionCall, listener: RowGradients | None) -> tuple[Array, MeasuredRows]:
     """Returns the output and the measurements. The gradient of `listener` is the norm of each row's gradients."""
     call = call.replace(implementation=None)
     if call.mask.right == 0:
         output, rows = _attend(call, listener)
-        return output, Measured(rows, None)
+        return output, MeasuredRows(rows, None)
     # Two more columns of the values collect each row's weight on the last key, and its whole weight.
     value = call.value
     is_last = _is_last_key(call.mask, value.shape[:2])
@@ -37,7 +37,7 @@ def attend(call: AttentionCall, listener: RowGradients | None) -> tuple[Array, M
     value = jnp.concatenate([value, jnp.broadcast_to(columns, (*value.shape[:-1], 2))], axis=-1)
     output, rows = _attend(call.replace(value=value), listener)
     last, whole = jax.lax.stop_gradient(output[..., -2:]).astype(jnp.float32).transpose(3, 0, 2, 1)
-    return output[..., :-2], Measured(rows, last / jnp.maximum(whole, 1))
+    return output[..., :-2], MeasuredRows(rows, last / jnp.maximum(whole, 1))
 
 
 def _is_last_key(mask: Mask, shape: tuple[int, ...]) -> Array:

@@ -18,7 +18,7 @@ SHORTEST_ROW = 32
 _SHRINK = 4
 
 
-class Batch(NamedTuple):
+class LabelledBatch(NamedTuple):
     """The model's two arguments, the labels [B,T] of its outputs, and the summed `size` of the examples."""
 
     source: Sequences | None
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     size: int
 
 
-def batches(examples: Sequence[Example], batch_tokens: int, *, may_share_rows: bool) -> Iterator[Batch]:
+def batches(examples: Sequence[Example], batch_tokens: int, *, may_share_rows: bool) -> Iterator[LabelledBatch]:
     """Yields every example once, the longest first, so that a lack of memory shows at the start."""
     waiting = _Waiting(examples)
     while waiting.longest:
@@ -74,13 +74,13 @@ class _Waiting:
             yield row
 
 
-def _batch(rows: list[list[Example]], shape: tuple[int, int], has_segments: bool) -> Batch:
+def _batch(rows: list[list[Example]], shape: tuple[int, int], has_segments: bool) -> LabelledBatch:
     first = rows[0][0]
     source = None if first.source is None else _packed([[x.source for x in row] for row in rows], shape, has_segments)
     inputs = None if first.inputs is None else _packed([[x.inputs for x in row] for row in rows], shape, has_segments)
     labels = _packed([[x.labels for x in row] for row in rows], shape, has_segments)
     size = sum(example.size for row in rows for example in row)
-    return Batch(source, inputs, np.where(labels.is_real, labels.ids, NO_LABEL), size)
+    return LabelledBatch(source, inputs, np.where(labels.is_real, labels.ids, NO_LABEL), size)
 
 
 def _packed(rows: list[list], shape: tuple[int, int], has_segments: bool) -> Sequences:

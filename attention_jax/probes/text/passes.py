@@ -16,10 +16,10 @@ from attention_jax.models.rnn import RecurrentModel
 from attention_jax.nn import Sequences
 from attention_jax.probes import listening, sites
 from attention_jax.probes.text import attending
-from attention_jax.probes.text.attending import Measured
+from attention_jax.probes.text.attending import MeasuredRows
 from attention_jax.probes.text.examples import NO_LABEL
 from attention_jax.probes.text.losses import loss_and_gradient
-from attention_jax.probes.text.packing import Batch
+from attention_jax.probes.text.packing import LabelledBatch
 from attention_jax.probes.text.stepping import Stepper
 from attention_jax.stats.rows import RowGradients, Rows
 
@@ -27,22 +27,24 @@ from attention_jax.stats.rows import RowGradients, Rows
 _MOST_SAVED_BYTES = 1.2e9
 
 
-class Result(NamedTuple):
+class PassResult(NamedTuple):
     """What one batch showed. A forward pass alone has no gradients, and a loss of 0 over 0 tokens."""
 
-    measured: dict[str, Measured]
+    measured: dict[str, MeasuredRows]
     gradients: dict[str, RowGradients]
     loss: float
     predicted: int
 
 
-def run(model: SequenceModel, batch: Batch, advance: Callable[[int], object], *, is_backward: bool) -> Result:
+def run(
+    model: SequenceModel, batch: LabelledBatch, advance: Callable[[int], object], *, is_backward: bool
+) -> PassResult:
     """Measures a batch. The calls of `advance` add up to its size, and follow the blocks as they finish."""
     config = model.config
     predicted = int(np.sum(batch.labels != NO_LABEL))
     if config.is_recurrent:
         measured, gradients, loss = _recurrent_passes(model, batch.source, batch.inputs, batch.labels)
-        result = Result({"cross_attention": measured}, {"cross_attention": gradients}, float(loss), predicted)
+        result = PassResult({"cross_attention": measured}, {"cross_attention": gradients}, float(loss), predicted)
         advance(batch.size)
         return result
     steps = (config.encoder_layers + config.decoder_layers) * (1 + is_backward)
@@ -55,10 +57,10 @@ def run(model: SequenceModel, batch: Batch, advance: Callable[[int], object], *,
 
     if not is_backward:
         _, by_site = Stepper(attending.attend, before_block=tick).features(model, batch.source, batch.inputs)
-        return Result(by_site, {}, 0.0, 0)
+        return PassResult(by_site, {}, 0.0, 0)
     recompute = _saved_bytes(config, batch.labels.size) > _MOST_SAVED_BYTES
 
-    def forward(listeners: dict[str, RowGradients], anchor: Array) -> tuple[Array, dict[str, Measured]]:
+    def forward(listeners: dict[str, RowGradients], anchor: Array) -> tuple[Array, dict[str, MeasuredRows]]:
         stepper = Stepper(attending.attend, listeners, recompute, lambda x: _ticked(tick, x, anchor))
         return stepper.features(model, batch.source, batch.inputs)
 
@@ -66,7 +68,7 @@ def run(model: SequenceModel, batch: Batch, advance: Callable[[int], object], *,
     listeners = dict.fromkeys(sites.find_sites(model), RowGradients(zeros, zeros))
     features, pull_back, by_site = jax.vjp(forward, listeners, zeros, has_aux=True)
     loss, at_features = loss_and_gradient(model, features, batch.labels)
-    return Result(by_site, pull_back(at_features)[0], float(loss), predicted)
+    return PassResult(by_site, pull_back(at_features)[0], float(loss), predicted)
 
 
 def _saved_bytes(config: ModelConfig, tokens: int) -> int:
@@ -90,11 +92,11 @@ _ticked.defvjp(lambda tick, x, anchor: (tick(x), None), lambda tick, _, gradient
 @jax.jit
 def _recurrent_passes(
     model: Any, source: Sequences, inputs: Sequences, labels: Array
-) -> tuple[Measured, RowGradients, Array]:
+) -> tuple[MeasuredRows, RowGradients, Array]:
     """The decoder attends inside a scan, so its rows come out as the gradients of dummies, as `listening` explains."""
     batch, length = labels.shape
 
-    def forward(dummies: tuple[Measured, RowGradients]) -> Array:
+    def forward(dummies: tuple[MeasuredRows, RowGradients]) -> Array:
         def handler(call: AttentionCall) -> CallResult:
             caller: Any = call.caller
             # Padding has position 0, so it reports to an extra column in its place.
@@ -106,7 +108,7 @@ def _recurrent_passes(
         return sites.intercept(RecurrentModel.features, handler)(nnx.clone(model), source, inputs)
 
     zeros = jnp.zeros((batch, model.config.num_heads, length + 1), jnp.float32)
-    dummies = (Measured(Rows(*[zeros] * len(Rows._fields)), zeros), RowGradients(zeros, zeros))
+    dummies = (MeasuredRows(Rows(*[zeros] * len(Rows._fields)), zeros), RowGradients(zeros, zeros))
     features, pull_back = jax.vjp(forward, dummies)
     loss, at_features = loss_and_gradient(model, features, labels)
     measured, gradients = jax.tree.map(lambda x: x[..., :length], pull_back(at_features)[0])

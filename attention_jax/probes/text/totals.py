@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from attention_jax.probes.names import in_layer_order
-from attention_jax.probes.text.attending import Measured
-from attention_jax.probes.text.passes import Result
+from attention_jax.probes.text.attending import MeasuredRows
+from attention_jax.probes.text.passes import PassResult
 from attention_jax.stats import tally
 from attention_jax.stats.reducers import sum_by_head
 from attention_jax.stats.tally import Tally
@@ -26,7 +26,7 @@ class Totals:
         self._loss = 0.0
         self._predicted = 0
 
-    def add_forward(self, result: Result) -> None:
+    def add_forward(self, result: PassResult) -> None:
         sums = jax.device_get({site: _forward_sums(measured) for site, measured in result.measured.items()})
         for site, (new, last_key) in sums.items():
             new = jax.tree.map(np.float64, new)
@@ -34,7 +34,7 @@ class Totals:
             if last_key is not None:
                 self._last_key[site] += last_key.astype(np.float64)
 
-    def add_backward(self, result: Result) -> None:
+    def add_backward(self, result: PassResult) -> None:
         sums = {site: tally.backward_sums(x.rows, result.gradients[site]) for site, x in result.measured.items()}
         for site, backward in jax.device_get(sums).items():
             self._backward[site] += backward.astype(np.float64)
@@ -58,7 +58,7 @@ class Totals:
 
 
 @jax.jit
-def _forward_sums(measured: Measured) -> tuple[Tally, Array | None]:
+def _forward_sums(measured: MeasuredRows) -> tuple[Tally, Array | None]:
     """Returns the tally, and each head's sum of the last key's excess."""
     rows = measured.rows
     last_key = None
