@@ -20,7 +20,7 @@ def sweep(flags: FlagValues) -> None:
     from attention_jax.report.sweep import summary_table, write_sweep_report
     from attention_jax.runs import ownership
     from attention_jax.sweeps import files
-    from attention_jax.sweeps.conducting import sweep_settings
+    from attention_jax.sweeps.runner import sweep_settings
 
     folder = Path(flags.workdir)
     ownership.check(folder, "sweep")

@@ -1,6 +1,7 @@
 """Everything that decides a run, as frozen data."""
 
 import dataclasses
+from typing import Any
 
 from attention_jax.data import DataConfig
 from attention_jax.errors import InputError, check_choice, check_range
@@ -122,3 +123,8 @@ class Config:
         if isinstance(self.training.label_smoothing, TaskDefault | None):
             smoothing = TaskDefault(0 if self.model.is_decoder_only else 0.1)
             object.__setattr__(self, "training", dataclasses.replace(self.training, label_smoothing=smoothing))
+
+
+def with_training(config: Config, **changes: Any) -> Config:
+    """Returns a copy with other values in its training section."""
+    return dataclasses.replace(config, training=dataclasses.replace(config.training, **changes))

@@ -15,10 +15,9 @@ from attention_jax.report import figures, notes
 from attention_jax.report.labels import short_labels
 from attention_jax.report.page import Section, Table, provenance, write_page
 from attention_jax.sweeps.grid import as_text
-from attention_jax.sweeps.intervals import format_estimate
-from attention_jax.sweeps.trials import STATISTICS
+from attention_jax.sweeps.jobs import STATISTICS
+from attention_jax.sweeps.summary import Arm, format_estimate
 
-Arm = dict[str, Any]
 _MOST_ARMS_DRAWN = 14
 _LONGEST_LABEL = 45
 _INTERVALS = (

@@ -67,10 +67,6 @@ class Workdir:
         has_log = self.metrics.exists() and self.metrics.stat().st_size > 0
         return self.holds_run() and (has_log or bool(self.checkpoints.steps()))
 
-    def study_run(self, arm: str, seed: int) -> "Workdir":
-        """Returns the place where a study in this folder keeps one of its runs."""
-        return Workdir(self.path / arm / f"seed{seed}")
-
     def study_runs(self, arm: str = "*") -> list["Workdir"]:
         return [Workdir(record.parent) for record in sorted(self.path.glob(f"{arm}/seed*/run.json"))]
 

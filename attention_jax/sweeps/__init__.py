@@ -1,10 +1,14 @@
-"""Many runs over a grid of settings, and tables with their spread.
+"""Trains a model for every combination of some settings and every seed, and compares them.
 
-`grid` lists the configs, and `identity` gives each its folder. `trials` trains and measures one run, which `launching`
-does for many, in `processes` or on `slurm`. `summary` compares the arms, and `findings` puts that in words.
+runner      `sweep` itself, which calls the others in this order
+grid        expands the varied settings and the seeds into configs
+files       gives each run its folder, and writes the plan and the results
+jobs        trains and measures one run, and stores what it measured
+launching   runs the jobs that have no stored result: here, in `workers` or on `slurm`
+summary     compares the arms, in numbers and in sentences
 """
 
-from attention_jax.sweeps.conducting import sweep
-from attention_jax.sweeps.trials import Run
+from attention_jax.sweeps.jobs import Run
+from attention_jax.sweeps.runner import sweep
 
 __all__ = ["Run", "sweep"]

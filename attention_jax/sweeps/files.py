@@ -1,11 +1,13 @@
-"""The files at the top of a sweep's work directory.
+"""Names, writes and reads the files in a sweep's work directory.
 
-sweep.json     what was last asked for, so that the command can resume with no other flag
-results.json   what `sweep` returns
-results.csv    its rows, without their curves
+sweep.json           what was last asked for, so that the command can resume with no other flag
+results.json         what `sweep` returns
+results.csv          its rows, without their curves
+runs/DIGEST/seedN/   each run's work directory; runs that are the same have the same folder
 """
 
 import csv
+import hashlib
 import io
 import json
 from collections.abc import Mapping, Sequence
@@ -14,13 +16,32 @@ from typing import Any
 
 from attention_jax._io.storage import to_json, write_atomically
 from attention_jax.config.schema import Config
-from attention_jax.config.settings import Settings, as_given, storable
+from attention_jax.config.settings import Settings, as_given, storable, to_settings
 from attention_jax.errors import InputError
-from attention_jax.runs import migrations
-from attention_jax.sweeps.grid import Factors, as_text, describe_run
+from attention_jax.runs import migrations, user_code
+from attention_jax.runs.workdir import MAY_CHANGE_ON_RESUME
+from attention_jax.sweeps.grid import SEED, Factors, as_text, describe_run
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def run_folder(workdir: Path, config: Config, corpus_digest: str, parts: user_code.Parts | None = None) -> Path:
+    """Returns workdir/runs/DIGEST/seedN. The digest covers the settings, the corpus's text and the user's code.
+
+    Settings at their original values are left out, so neither a new key nor a new default changes a digest.
+    `parts` spares a caller that has identified the user's code from doing so again.
+    """
+    parts = user_code.identify(config) if parts is None else parts
+    settings = {
+        key: value
+        for key, value in to_settings(config).items()
+        if value != migrations.ORIGINAL_SETTINGS[key] and key != SEED and key not in MAY_CHANGE_ON_RESUME
+    }
+    code = {key: part.name for key, part in parts.items()}
+    identity = {"settings": settings, "corpus": corpus_digest, "code": code}
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+    return workdir / "runs" / digest / f"seed{config.training.seed}"
 
 
 def write_plan(folder: Path, base: Settings, factors: Factors, seeds: int | Sequence[int]) -> None:

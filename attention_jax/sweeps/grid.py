@@ -1,12 +1,11 @@
-"""Every combination of the varied settings, as configs."""
+"""Expands a sweep's varied settings and its seeds into a config for each run, and names the runs."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from attention_jax.config.schema import Config
+from attention_jax.config.schema import Config, with_training
 from attention_jax.config.settings import CUSTOM, Settings, convert_setting, from_settings, storable
 from attention_jax.errors import InputError
 
@@ -19,15 +18,17 @@ Vary = Mapping[str, Iterable[Any] | Mapping[Any, Mapping[str, Any]]]
 Factors = dict[str, dict[Any, Settings]]
 
 
-class Cell(NamedTuple):
-    """One combination. If its settings do not go together, it has an `error` in place of a config."""
+class Combination(NamedTuple):
+    """A level of each factor, and a seed. If its settings do not go together, it has an `error` and no config."""
 
     labels: dict[str, Any]
+    seed: int
     config: Config | None
     error: str | None = None
 
 
 def read_factors(vary: Vary) -> Factors:
+    """Returns each factor as its labelled levels, also if it was given as a config key with its values."""
     factors = {}
     for name, values in vary.items():
         if isinstance(values, str) or not isinstance(values, Iterable):
@@ -42,45 +43,31 @@ def read_factors(vary: Vary) -> Factors:
     return factors
 
 
-def read_seeds(seeds: int | Sequence[int], first: int) -> Sequence[int]:
-    """Returns the seeds that are listed, or that many from `first` up."""
-    listed = range(first, first + seeds) if isinstance(seeds, int) else list(dict.fromkeys(seeds))
-    if not listed:
-        raise InputError(f"a sweep needs at least one seed, but seeds is {seeds}")
-    return listed
+def expand(base: Settings, factors: Factors, seeds: int | Sequence[int] = 1) -> list[Combination]:
+    """Returns every combination of levels with every seed.
 
-
-def check_size(factors: Factors, num_seeds: int) -> None:
-    runs = math.prod(map(len, factors.values())) * num_seeds
-    if runs > MAX_RUNS:
-        sizes = " × ".join(f"{len(levels):,} of {name}" for name, levels in factors.items())
-        raise InputError(f"the sweep has {runs:,} runs ({sizes} × {num_seeds:,} seeds), but the limit is {MAX_RUNS:,}")
-
-
-def expand(base: Settings, factors: Factors) -> list[Cell]:
-    """Returns the cells with the rate changing fastest, since runs that differ only in it share their compiled code.
-
-    A value that works in no combination is taken for a mistake, and raises.
+    The seed changes fastest and then the rate, since runs that differ only in those share their compiled code. A level
+    that works in no combination is taken for a mistake, and raises.
     """
+    listed = _read_seeds(base, factors, seeds)
+    _check_size(factors, len(listed))
     names = sorted(factors, key=lambda name: name == RATE)
-    cells = []
+    combinations = []
     for chosen in itertools.product(*(factors[name] for name in names)):
-        labels = dict(zip(names, chosen, strict=True))
-        settings = base | {key: x for name in names for key, x in factors[name][labels[name]].items()}
-        labels = {name: labels[name] for name in factors}
+        labels = {name: chosen[names.index(name)] for name in factors}
+        settings = base | {key: x for name in factors for key, x in factors[name][labels[name]].items()}
+        own_seeds = [labels[SEED]] if SEED in factors else listed
         try:
-            cells.append(Cell(labels, from_settings(settings)))
+            config = from_settings(settings)
         except InputError as error:
-            cells.append(Cell(labels, None, str(error)))
-    working = {level for cell in cells if cell.config for level in cell.labels.items()}
-    for cell in cells:
-        if cell.error and (not cell.labels or not working.issuperset(cell.labels.items())):
-            raise InputError(f"with {describe(cell.labels)}: {cell.error}" if working else cell.error)
-    return cells
-
-
-def with_training(config: Config, **changes: Any) -> Config:
-    return dataclasses.replace(config, training=dataclasses.replace(config.training, **changes))
+            combinations += [Combination(labels, seed, None, str(error)) for seed in own_seeds]
+        else:
+            combinations += [Combination(labels, seed, with_training(config, seed=seed)) for seed in own_seeds]
+    working = {level for each in combinations if each.config for level in each.labels.items()}
+    for each in combinations:
+        if each.error and (not each.labels or not working.issuperset(each.labels.items())):
+            raise InputError(f"with {describe(each.labels)}: {each.error}" if working else each.error)
+    return combinations
 
 
 def describe(labels: Mapping[str, Any]) -> str:
@@ -98,6 +85,25 @@ def describe_run(labels: Mapping[str, Any], seed: int) -> str:
 def as_text(value: Any) -> str:
     """Spells a setting as --set takes it."""
     return str(value).lower() if isinstance(value, bool | None) else str(value).removesuffix(".0")
+
+
+def _read_seeds(base: Settings, factors: Factors, seeds: int | Sequence[int]) -> Sequence[int]:
+    """Returns the seeds that are listed, or that many from the base's seed up."""
+    is_varied = any(SEED in settings for levels in factors.values() for settings in levels.values())
+    if is_varied and (seeds != 1 or SEED not in factors):
+        raise InputError(f"give the seeds either as seeds or as values of {SEED}, and in no other way")
+    first = convert_setting(SEED, base.get(SEED, 0))
+    listed = range(first, first + seeds) if isinstance(seeds, int) else list(dict.fromkeys(seeds))
+    if not listed:
+        raise InputError(f"a sweep needs at least one seed, but seeds is {seeds}")
+    return listed
+
+
+def _check_size(factors: Factors, num_seeds: int) -> None:
+    runs = math.prod(map(len, factors.values())) * num_seeds
+    if runs > MAX_RUNS:
+        sizes = " × ".join(f"{len(levels):,} of {name}" for name, levels in factors.items())
+        raise InputError(f"the sweep has {runs:,} runs ({sizes} × {num_seeds:,} seeds), but the limit is {MAX_RUNS:,}")
 
 
 def _levels_of_key(key: str, values: Iterable[Any]) -> dict[Any, Settings]:

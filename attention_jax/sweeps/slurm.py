@@ -1,4 +1,4 @@
-"""Running trials as Slurm job arrays, through submitit."""
+"""Runs jobs as Slurm job arrays, through submitit."""
 
 import dataclasses
 import logging
@@ -15,8 +15,8 @@ from typing import Any
 
 from attention_jax.errors import InputError
 from attention_jax.runs.workdir import Workdir
-from attention_jax.sweeps.parcels import Parcel, conduct_quietly
-from attention_jax.sweeps.trials import Outcome, Trial, failure
+from attention_jax.sweeps.jobs import Job, Outcome, failure
+from attention_jax.sweeps.workers import pack, run_with_log, unpack
 from attention_jax.training.signals import Interrupted, saving_before
 
 # submitit's own limit is five minutes. The warning signal comes `signal_delay_s` before the limit.
@@ -31,28 +31,32 @@ _logger = logging.getLogger(__name__)
 
 
 class Slurm:
-    """A job for each trial. The work directory, the corpus and this Python must be at the same paths on the nodes."""
+    """Submits the jobs, and has the methods of `Workers`.
+
+    The work directory, the corpus and this Python must be at the same paths on the nodes.
+    """
 
     poll_seconds = 2.0
 
-    def __init__(self, trials: Sequence[Trial], folder: Path, options: Mapping[str, Any]):
+    def __init__(self, jobs: Sequence[Job], folder: Path, options: Mapping[str, Any]):
         executor = _executor(folder, options)
-        self._jobs: dict[int, Any] = {}
-        for start in range(0, len(trials), _LARGEST_ARRAY):
-            tasks = [_Task(Parcel.of([trial]), trial.folder) for trial in trials[start : start + _LARGEST_ARRAY]]
+        self._submitted: dict[int, Any] = {}
+        for start in range(0, len(jobs), _LARGEST_ARRAY):
+            calls = [_Requeueable(pack([job]), job.folder) for job in jobs[start : start + _LARGEST_ARRAY]]
             try:
                 with executor.batch():
-                    jobs = [executor.submit(task) for task in tasks]
+                    array = [executor.submit(call) for call in calls]
             except RuntimeError as error:
                 self.close()
-                raise InputError(f"Slurm refused the jobs: {_last_lines(error, 2)}") from None
-            self._jobs |= enumerate(jobs, start)
-            _logger.info("Submitted %d runs to Slurm, as job %s", len(jobs), jobs[0].job_id.partition("_")[0])
+                cause = " ".join(str(error).strip().splitlines()[-2:])
+                raise InputError(f"Slurm refused the jobs: {cause}") from None
+            self._submitted |= enumerate(array, start)
+            _logger.info("Submitted %d runs to Slurm, as job %s", len(array), array[0].job_id.partition("_")[0])
 
     def collect(self) -> Iterator[tuple[int, Outcome]]:
-        for index, job in list(self._jobs.items()):
+        for index, job in list(self._submitted.items()):
             if job.done():
-                del self._jobs[index]
+                del self._submitted[index]
                 try:
                     outcome = job.result()
                 except RuntimeError:
@@ -60,24 +64,24 @@ class Slurm:
                 yield index, outcome
 
     def running(self) -> list[int]:
-        return list(self._jobs)
+        return list(self._submitted)
 
     def close(self) -> None:
         """Cancels the jobs that are left. Those that are training save first."""
-        for job in self._jobs.values():
+        for job in self._submitted.values():
             job.cancel(check=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Task:
-    """A trial in a job. At a preemption or near the time limit, Slurm sends a warning and submitit queues it again.
+class _Requeueable:
+    """What runs on a node. At a preemption or near the time limit, Slurm warns it and submitit queues it again.
 
     Attributes:
         saved_step: The run's last checkpoint when the job was last queued again.
         stalls: How many jobs in a row have ended without a newer one.
     """
 
-    parcel: Parcel
+    packed: bytes
     folder: Path
     saved_step: int = 0
     stalls: int = 0
@@ -85,10 +89,10 @@ class _Task:
     def __call__(self) -> Outcome:
         from submitit import JobEnvironment
 
-        (trial,) = self.parcel.open()
+        (job,) = unpack(self.packed)
         try:
             with saving_before(signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]):
-                return conduct_quietly(trial)
+                return run_with_log(job)
         except Interrupted:
             # SIGTERM begins both a preemption and a cancellation. The warning follows the one, and SIGKILL the other.
             time.sleep(_SECONDS_TO_AWAIT_WARNING)
@@ -151,7 +155,3 @@ def _minutes(limit: Any) -> int:
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     seconds = 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
     return math.ceil(seconds / 60)
-
-
-def _last_lines(error: Exception, count: int) -> str:
-    return " ".join(str(error).strip().splitlines()[-count:])

@@ -4,7 +4,6 @@
 steps.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attention_jax import models
-from attention_jax.config.schema import Config
+from attention_jax.config.schema import Config, with_training
 from attention_jax.data.batches import Batch
 from attention_jax.training import step as steps
 from attention_jax.training.loss import summed_loss
@@ -75,9 +74,7 @@ class Learner:
     def step(self, batch: Batch, step: int, *, probed: bool) -> steps.StepResult:
         """Starts a step and returns at once. Reading the result waits for the step."""
         training = self._config.training
-        # With the seed and the rate as arguments, runs that differ in nothing else share their compiled code.
-        config = dataclasses.replace(self._config, training=dataclasses.replace(training, seed=0, learning_rate=1))
-        compiled = _compile_step(config, self._structure, self._devices.replicated, probed)
+        compiled = _compile_step(compilation_key(self._config), self._structure, self._devices.replicated, probed)
         batch = self._devices.shard(batch, training.accumulate)
         self._leaves, result = compiled(
             self._leaves, batch, np.int32(step), np.uint32(training.seed), np.float32(training.learning_rate)
@@ -114,6 +111,11 @@ class Learner:
 
     def _model(self) -> models.SequenceModel:
         return self._structure.unflatten(self._leaves).model
+
+
+def compilation_key(config: Config) -> Config:
+    """The seed and the rate are the step's arguments, so runs that differ in nothing else share compiled code."""
+    return with_training(config, seed=0, learning_rate=1)
 
 
 _summed_loss = jax.jit(summed_loss)

@@ -14,7 +14,7 @@ from attention_jax.loading import load
 from attention_jax.models import ModelConfig
 from attention_jax.runs import migrations
 from attention_jax.runs.workdir import Workdir
-from attention_jax.sweeps import files, identity
+from attention_jax.sweeps import files
 from tests.commands import forbid_training, report_of, results_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -46,10 +46,10 @@ def test_a_stored_sweep_keeps_its_runs_under_later_defaults(tmp_path, monkeypatc
 
 
 def test_a_later_default_is_another_run_but_changes_no_plan(tmp_path, request):
-    before = identity.run_folder(tmp_path, training.Config(), "text")
+    before = files.run_folder(tmp_path, training.Config(), "text")
     files.write_plan(tmp_path, {"model.width": 64}, {}, 1)
     request.getfixturevalue("later_defaults")
-    assert identity.run_folder(tmp_path, training.Config(), "text") != before
+    assert files.run_folder(tmp_path, training.Config(), "text") != before
     assert from_settings(files.read_plan(tmp_path)["config"]).training.beta2 == 0.98
 
     files.write_plan(tmp_path, {"model.width": 64}, {}, 1)

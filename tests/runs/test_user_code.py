@@ -13,7 +13,7 @@ from attention_jax import scorers, sweeps, training
 from attention_jax.errors import InputError
 from attention_jax.nn import registry
 from attention_jax.runs.user_code import Fingerprint
-from attention_jax.sweeps import identity
+from attention_jax.sweeps import files
 from tests.commands import forbid_training, tree_of
 
 SCORER = "model.attention.scorer"
@@ -71,7 +71,7 @@ def define(tmp_path, monkeypatch):
 def test_whatever_a_scorer_reads_makes_another_run(source, define, tiny_config, tmp_path):
     def folder(scale):
         define(SOURCES[source], scale)
-        return identity.run_folder(tmp_path, tiny_config(**{SCORER: "idea"}), "text")
+        return files.run_folder(tmp_path, tiny_config(**{SCORER: "idea"}), "text")
 
     first = folder(0.25)
     assert folder(0.2500001) != first

@@ -6,10 +6,10 @@ from scipy import stats
 
 from attention_jax import report, studies
 from attention_jax.errors import InputError
-from attention_jax.studies.scaling_findings import scaling_findings
+from attention_jax.studies.scaling import scaling_findings
 
 
-def quality_finding(scaled, unscaled, score="bleu", **others):
+def quality_finding(scaled, unscaled, score="bleu", task="translation"):
     """The finding for arms with these scores, one for each seed."""
 
     def arm(scores):
@@ -18,7 +18,7 @@ def quality_finding(scaled, unscaled, score="bleu", **others):
         return {score: np.mean(scores), f"{score}_std": spread, "runs": runs}
 
     arms = {"scaled": arm(scaled), "unscaled": arm(unscaled)}
-    (finding,) = scaling_findings({"arms": arms, "corpus": {"description": "a corpus"}, "head_dim": 8} | others)
+    (finding,) = scaling_findings({"arms": arms, "corpus": {"description": "a corpus"}, "head_dim": 8, "task": task})
     return finding
 
 

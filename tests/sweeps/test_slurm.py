@@ -11,7 +11,7 @@ from attention_jax import training
 from attention_jax.errors import InputError
 from attention_jax.runs.workdir import Workdir
 from attention_jax.sweeps import slurm
-from attention_jax.sweeps.trials import Trial
+from attention_jax.sweeps.jobs import Job
 from attention_jax.training.signals import saving_before
 from tests.commands import before_step
 
@@ -57,7 +57,7 @@ def test_a_time_that_cannot_work_is_refused(executor_for, limit, cause):
 
 
 def test_jobs_that_get_nowhere_are_not_queued_forever(tmp_path):
-    task = slurm._Task(None, tmp_path)
+    task = slurm._Requeueable(None, tmp_path)
     for _ in range(3):
         task = task.checkpoint().function
     with pytest.raises(InputError, match="4 Slurm jobs in a row"):
@@ -95,8 +95,8 @@ def test_a_job_saves_at_its_limit_and_at_a_preemption_and_the_next_resumes(execu
     (tmp_path / "text.txt").write_text("To be, or not to be, that is the question.\n" * 20)
     config = training.load_config("lm_tiny", SMALL | ENDLESS | {"data.path": str(tmp_path / "text.txt")})
     run = Workdir(tmp_path / "run")
-    launcher = slurm.Slurm([Trial(config, run.path, "run", False, None, "")], tmp_path / "slurm", {})
-    (job,) = launcher._jobs.values()
+    launcher = slurm.Slurm([Job(config, run.path, "run")], tmp_path / "slurm", {})
+    (job,) = launcher._submitted.values()
 
     def last_logged():
         return max((line["step"] for line in training.read_metrics(run.path)), default=0) if run.has_begun() else 0

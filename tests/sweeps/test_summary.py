@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from attention_jax.sweeps import findings
+from attention_jax.sweeps import summary
 from attention_jax.sweeps.grid import RATE
-from attention_jax.sweeps.summary import summarize_arms
 
 # The losses of three seeds at each rate. Every run starts at 6, and None is a divergence.
 LOSSES = {
@@ -27,7 +26,7 @@ def rows():
 
 
 def arms_of(rows):
-    return summarize_arms(rows, ["arm", RATE], [])
+    return summary.summarize_arms(rows, ["arm", RATE], [])
 
 
 def test_intervals_are_those_of_scipy():
@@ -49,11 +48,11 @@ def test_a_divergence_counts_at_its_initial_loss_and_sensitivity_caps_every_loss
 def test_the_sentences():
     arms = arms_of(rows())
     assert [(arm["best_rate"], arm["edge"]) for arm in arms] == [(0.2, None), (0.4, "highest"), (0.1, "lowest")]
-    first, second, third = findings.findings(arms)
+    first, second, third = summary.findings(arms)
     assert first == "The baseline, arm=base, has a validation loss of 2.500 ± 1.242 at its best rate, 0.2."
     assert second.startswith("arm=better is better than the baseline")
     assert third.startswith("arm=alike is not clearly different")
-    lowest, highest, diverged = findings.warnings(arms, rows())
+    lowest, highest, diverged = summary.warnings(arms, rows())
     assert "the lowest, for arm=alike." in lowest
     assert "the highest, for arm=better." in highest
     assert diverged.startswith("1 of 27 runs diverged")
@@ -74,4 +73,4 @@ def test_losses_over_other_tokens_are_not_compared():
     changed = [row | {"details": {"tokens_digest": "b"}} if row["arm"] == "better" else row for row in rows()]
     arms = arms_of(changed)
     assert [arm["difference"] is None for arm in arms] == [True, True, False]
-    assert any("cannot all be compared" in sentence for sentence in findings.warnings(arms, changed))
+    assert any("cannot all be compared" in sentence for sentence in summary.warnings(arms, changed))

@@ -14,7 +14,7 @@ from attention_jax.cli.main import main
 from attention_jax.config import settings
 from attention_jax.errors import InputError
 from attention_jax.runs import migrations
-from attention_jax.sweeps import identity, processes, slurm
+from attention_jax.sweeps import files, grid, slurm, workers
 from attention_jax.sweeps.grid import RATE
 from tests.commands import before_step, finish, results_of, start, tree_of
 
@@ -124,7 +124,7 @@ def test_a_measure_is_stored_until_its_code_changes(config, tmp_path, monkeypatc
 def test_what_makes_a_run_another_one(config, tmp_path, monkeypatch):
     def folder(corpus="text", **changes):
         changed = settings.from_settings(settings.as_given(config) | changes)
-        return identity.run_folder(tmp_path, changed, corpus)
+        return files.run_folder(tmp_path, changed, corpus)
 
     lambdas = [lambda q, k: scorers.dot(q, k), lambda q, k: 2 * scorers.dot(q, k)]
     others = [folder("other text"), folder(**{RATE: 0.5}), folder(**{"training.seed": 1})]
@@ -132,21 +132,21 @@ def test_what_makes_a_run_another_one(config, tmp_path, monkeypatch):
     usual = folder()
     assert len({usual, *others}) == 6
     assert folder(**{"training.checkpoint_every": 2, "data.path": "moved"}) == usual
-    monkeypatch.setattr(identity, "to_settings", lambda x: settings.to_settings(x) | {"model.a_later_key": 3})
+    monkeypatch.setattr(files, "to_settings", lambda x: settings.to_settings(x) | {"model.a_later_key": 3})
     monkeypatch.setitem(migrations.ORIGINAL_SETTINGS, "model.a_later_key", 3)
     assert folder() == usual
 
 
 def test_the_digest_of_a_stored_run_never_changes(tmp_path):
     config = settings.from_settings({"model.width": 64, RATE: 0.01, "training.seed": 2})
-    assert identity.run_folder(tmp_path, config, "text") == tmp_path / "runs" / "817270d1448f" / "seed2"
+    assert files.run_folder(tmp_path, config, "text") == tmp_path / "runs" / "817270d1448f" / "seed2"
 
 
 def test_a_combination_that_is_no_config_is_a_row(config, tmp_path):
     vary = {"model.attention.normalizer": ["softmax", "entmax"], "model.attention.learn_normalizer": [False, True]}
-    cells = sweeps.grid.expand(settings.as_given(config), sweeps.grid.read_factors(vary))
-    assert [cell.config is None for cell in cells] == [False, True, False, False]
-    assert "learn_normalizer needs" in cells[1].error
+    combinations = grid.expand(settings.as_given(config), grid.read_factors(vary))
+    assert [each.config is None for each in combinations] == [False, True, False, False]
+    assert "learn_normalizer needs" in combinations[1].error
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_stopped_sweep_saves_its_run(stop, text, tmp_path):
 )
 def test_workers_divide_the_gpus(listed, count, expected, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
-    assert [processes._environment(number, count)["CUDA_VISIBLE_DEVICES"] for number in range(count)] == expected
+    assert [workers._environment(number, count)["CUDA_VISIBLE_DEVICES"] for number in range(count)] == expected
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""A sweep, from its settings to its results."""
+"""Runs a sweep: makes a job for each combination, gets their outcomes, and writes the results."""
 
 import hashlib
 import os
@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from attention_jax._io.storage import local_path
-from attention_jax.config.schema import Config
-from attention_jax.config.settings import Settings, as_given, convert_setting, to_settings
+from attention_jax.config.schema import Config, with_training
+from attention_jax.config.settings import Settings, as_given, to_settings
 from attention_jax.errors import InputError
 from attention_jax.runs import fingerprints, migrations, ownership, user_code
-from attention_jax.sweeps import files, findings, grid, identity, launching, summary
-from attention_jax.sweeps.grid import SEED, Cell, Vary
+from attention_jax.sweeps import files, grid, summary
+from attention_jax.sweeps.grid import Combination, Vary
+from attention_jax.sweeps.jobs import COLUMNS, RESERVED_NAMES, STATISTICS, Job, Measure, failure
+from attention_jax.sweeps.launching import run_jobs
 from attention_jax.sweeps.summary import Row
-from attention_jax.sweeps.trials import COLUMNS, STATISTICS, Measure, Trial, failure
 from attention_jax.training.tasks import load_task
 
 _PROBES_PER_RUN = 10
@@ -76,52 +77,41 @@ def sweep_settings(
     if not 0 <= workers <= _MAX_WORKERS:
         raise InputError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers}")
     factors = grid.read_factors(vary)
-    if taken := factors.keys() & {*COLUMNS, "details", "folder"}:
+    if taken := factors.keys() & RESERVED_NAMES:
         raise InputError(f"{min(taken)!r} is a column of every sweep; give the factor another name")
-    runs = _cells_with_seeds(base, factors, seeds)
-    trials = _trials(runs, folder, measure, scores)
+    combinations = grid.expand(base, factors, seeds)
+    jobs = _make_jobs(combinations, folder, measure, scores)
+    valid_jobs = [job for job in jobs if job]
     with ownership.claim(folder, "sweep"):
         files.write_plan(folder, base, factors, seeds)
         if not fingerprints.is_self_contained(measure):
-            for known in filter(None, trials):
-                known.measured_file.unlink(missing_ok=True)
-        outcomes = launching.outcomes_of(list(filter(None, trials)), folder, workers=workers, slurm=slurm)
+            for valid in valid_jobs:
+                valid.measured_file.unlink(missing_ok=True)
+        outcomes = run_jobs(valid_jobs, folder, workers=workers, slurm=slurm)
         rows = []
-        for (cell, seed), trial in zip(runs, trials, strict=True):
-            outcome = outcomes[trial.folder] if trial else failure(str(cell.error))
-            place = trial.folder.relative_to(folder).as_posix() if trial else None
-            rows.append(cell.labels | {"seed": seed} | outcome | {"folder": place})
-        results = _results(rows, factors, next(trial.config for trial in trials if trial))
+        for combination, job in zip(combinations, jobs, strict=True):
+            outcome = outcomes[job.folder] if job else failure(str(combination.error))
+            place = job.folder.relative_to(folder).as_posix() if job else None
+            rows.append(combination.labels | {"seed": combination.seed} | outcome | {"folder": place})
+        results = _results(rows, factors, valid_jobs[0].config)
         files.write_results(folder, results)
     return results
 
 
-def _cells_with_seeds(base: Settings, factors: grid.Factors, seeds: int | Sequence[int]) -> list[tuple[Cell, int]]:
-    if any(SEED in settings for levels in factors.values() for settings in levels.values()):
-        if seeds != 1 or SEED not in factors:
-            raise InputError(f"give the seeds either as seeds or as values of {SEED}, and in no other way")
-        grid.check_size(factors, 1)
-        return [(cell, cell.labels[SEED]) for cell in grid.expand(base, factors)]
-    listed = grid.read_seeds(seeds, convert_setting(SEED, base.get(SEED, 0)))
-    grid.check_size(factors, len(listed))
-    return [(cell, seed) for cell in grid.expand(base, factors) for seed in listed]
-
-
-def _trials(
-    runs: Sequence[tuple[Cell, int]], folder: Path, measure: Measure | None, scores: bool
-) -> list[Trial | None]:
-    """Reads each corpus now, so that a wrong file stops the sweep before anything is trained."""
+def _make_jobs(
+    combinations: Sequence[Combination], folder: Path, measure: Measure | None, scores: bool
+) -> list[Job | None]:
+    """Gives None for a combination that is no config. It reads each corpus, so a wrong file stops a sweep early."""
     measure_digest = hashlib.sha256(fingerprints.of_code(measure).encode()).hexdigest()[:12]
     corpus_digests: dict[Any, str] = {}
     parts_by_layer: dict[Any, user_code.Parts] = {}
-    trials: list[Trial | None] = []
-    for cell, seed in runs:
-        if cell.config is None:
-            trials.append(None)
+    jobs: list[Job | None] = []
+    for labels, seed, config, _ in combinations:
+        if config is None:
+            jobs.append(None)
             continue
-        training = cell.config.training
-        probe_every = training.probe_every or max(training.steps // _PROBES_PER_RUN, 1)
-        config = grid.with_training(cell.config, seed=seed, probe_every=probe_every)
+        probe_every = config.training.probe_every or max(config.training.steps // _PROBES_PER_RUN, 1)
+        config = with_training(config, probe_every=probe_every)
         corpus = (config.data, config.model.is_decoder_only)
         if corpus not in corpus_digests:
             corpus_digests[corpus] = load_task(config).corpus.fingerprint()
@@ -129,10 +119,10 @@ def _trials(
         if layer not in parts_by_layer:
             parts_by_layer[layer] = user_code.identify(config)
         parts = parts_by_layer[layer]
-        place = identity.run_folder(folder, config, corpus_digests[corpus], parts)
-        label = grid.describe_run(cell.labels, seed)
-        trials.append(Trial(config, place, label, scores, measure, measure_digest, user_code.programs(parts)))
-    return trials
+        place = files.run_folder(folder, config, corpus_digests[corpus], parts)
+        label = grid.describe_run(labels, seed)
+        jobs.append(Job(config, place, label, scores, measure, measure_digest, user_code.programs(parts)))
+    return jobs
 
 
 def _results(rows: list[Row], factors: grid.Factors, baseline: Config) -> dict[str, Any]:
@@ -146,8 +136,8 @@ def _results(rows: list[Row], factors: grid.Factors, baseline: Config) -> dict[s
     return {
         "study": "sweep",
         "format_version": migrations.FORMAT_VERSION,
-        "findings": findings.findings(arms),
-        "warnings": findings.warnings(arms, rows),
+        "findings": summary.findings(arms),
+        "warnings": summary.warnings(arms, rows),
         "vary": {name: list(levels) for name, levels in factors.items()},
         "measured": measured,
         "arms": arms,

@@ -1,4 +1,4 @@
-"""One run of a sweep: training it, measuring it, and keeping what was measured beside its checkpoints."""
+"""One job of a sweep or a study: it trains a run, measures it, and stores the results in the run's folder."""
 
 import dataclasses
 import functools
@@ -23,8 +23,8 @@ from attention_jax.errors import InputError
 from attention_jax.runs import migrations, user_code
 from attention_jax.runs.curves import curves
 from attention_jax.runs.workdir import Workdir, read_metrics, versions
-from attention_jax.sweeps.grid import with_training
-from attention_jax.training import Diverged
+from attention_jax.training.divergence import Diverged
+from attention_jax.training.learner import compilation_key
 from attention_jax.training.loop import train_on
 from attention_jax.training.tasks import Task, load_task
 
@@ -32,6 +32,8 @@ Outcome = dict[str, Any]
 STATISTICS = ("logit_std", "max_logit", "entropy", "saturated", "median_transmission", "starved")
 # What every row has, besides its labels. A failed run has None for most.
 COLUMNS = ("seed", "status", "validation_loss", "initial_loss", "diverged_at", *STATISTICS, "seconds", "error")
+# No factor and no measure may use these names.
+RESERVED_NAMES = frozenset({*COLUMNS, "details", "folder"})
 _MOST_CURVE_POINTS = 100
 # Hundreds of compiled programs would exhaust a process's memory maps, so only those of a few configs are kept.
 _MOST_COMPILED_CONFIGS = 6
@@ -58,16 +60,6 @@ class Run(NamedTuple):
 Measure = Callable[[Run], Mapping[str, Any]]
 
 
-def train_or_open(task: Task, config: Config, directory: Workdir, label: str) -> Run:
-    """Trains or resumes a run, or opens a finished one. One that diverges is returned too."""
-    try:
-        translator = train_on(task, config, directory, label=label)
-    except Diverged as error:
-        _logger.warning("%s: %s", label, error)
-        return Run(config, error.translator, read_metrics(directory.path), error.step)
-    return Run(config, translator, read_metrics(directory.path), None)
-
-
 def final_loss(run: Run) -> float | None:
     return None if run.diverged_at else run.metrics[-1]["validation_loss"]
 
@@ -87,10 +79,15 @@ def failure(cause: str) -> Outcome:
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """A run and what is wanted of it.
+class Job:
+    """A run to train, and what to measure on it.
 
     Attributes:
+        config: The run's settings.
+        folder: Its work directory.
+        label: Its name in progress bars and warnings.
+        scores: Whether to compute the task's scores, such as BLEU.
+        measure: The user's function that gives more columns.
         measure_digest: Names the file that holds the results of `measure`.
         programs: Those of the user's scorer and normalizer, in the process that chose the folder.
     """
@@ -98,14 +95,24 @@ class Trial:
     config: Config
     folder: Path
     label: str
-    scores: bool
-    measure: Measure | None
-    measure_digest: str
-    programs: dict[str, str]
+    scores: bool = False
+    measure: Measure | None = None
+    measure_digest: str = ""
+    programs: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def measured_file(self) -> Path:
         return self.folder / f"measured-{self.measure_digest}.json"
+
+    def train(self, task: Task) -> Run:
+        """Trains or resumes the run, or opens it if it is finished. One that diverges is returned too."""
+        _limit_compiled_programs(self.config)
+        try:
+            translator = train_on(task, self.config, Workdir(self.folder), label=self.label)
+        except Diverged as error:
+            _logger.warning("%s: %s", self.label, error)
+            return Run(self.config, error.translator, read_metrics(self.folder), error.step)
+        return Run(self.config, translator, read_metrics(self.folder), None)
 
     def stored(self) -> Outcome | None:
         """Returns the outcome if all of it is known already."""
@@ -115,7 +122,7 @@ class Trial:
         seconds = sum(part["seconds"] for part in parts if part)
         return {key: x for part in parts if part for key, x in part["values"].items()} | {"seconds": seconds}
 
-    def conduct(self) -> Outcome:
+    def run(self) -> Outcome:
         """Trains and measures what is not stored yet. An error becomes the outcome, and the next call tries again."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -145,10 +152,9 @@ class Trial:
                 "your scorer or normalizer computes something else here than where the sweep began: a file that it "
                 "reads has changed, it draws unseeded numbers, or a worker does not see what you set in its module"
             )
-        _limit_compiled_programs(self.config)
         start = time.monotonic()
         task = load_task(self.config)
-        run = train_or_open(task, self.config, Workdir(self.folder), self.label)
+        run = self.train(task)
         for name, measure in self._parts().items():
             if _read(self.folder / name) is None:
                 values = measure(task, run)
@@ -190,7 +196,7 @@ def _measured(measure: Measure, task: Task, run: Run) -> Mapping[str, Any]:
     values = measure(run)
     if not isinstance(values, Mapping):
         raise InputError(f"measure must return a dictionary of columns, but returned {type(values).__name__}")
-    if taken := values.keys() & {*COLUMNS, "details", "folder"}:
+    if taken := values.keys() & RESERVED_NAMES:
         raise InputError(f"measure returns {min(taken)!r}, which every row has already; choose another name")
     return dict(values)
 
@@ -211,7 +217,7 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 def _limit_compiled_programs(config: Config) -> None:
-    compiled_as = with_training(config, seed=0, learning_rate=1)
+    compiled_as = compilation_key(config)
     if compiled_as not in _compiled_configs and len(_compiled_configs) >= _MOST_COMPILED_CONFIGS:
         jax.clear_caches()
         _compiled_configs.clear()
