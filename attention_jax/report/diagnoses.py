@@ -1,4 +1,4 @@
-"""The diagnosis of each run, with which a report opens."""
+"""Diagnoses each run of a report, for the page's opening, its table of all findings, and the terminal."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,11 +1,12 @@
-"""What all figures share: their style, their axes, and how they are saved."""
+"""Draws what the figures of all reports share: their style, axes, curves, legends and heat maps, and saves them."""
 
 import contextlib
 import io
 import logging
+import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -13,31 +14,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from attention_jax.report.labels import token_labels
+from attention_jax.report.labels import short_labels, token_labels
+from attention_jax.report.terms import Term
 
+# One run's {name: {"steps": ..., "values": ...}}.
+Curves = Mapping[str, Mapping[str, Any]]
 # Okabe and Ito's palette, which readers with color blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 ARM_COLORS = {"scaled": PALETTE[0], "unscaled": PALETTE[1]}
 LINE_STYLES: Any = ("-", "--", ":", "-.", (0, (8, 2)), (0, (4, 1.2, 1, 1.2, 1, 1.2)))
-# Each statistic's label, and whether its axis is "linear", "log" or a "share".
-STATISTICS = {
-    "loss": ("Training loss (nats per token)", "linear"),
-    "validation_loss": ("Validation loss (nats per token)", "linear"),
-    "gradient_norm": ("Gradient norm", "log"),
-    "logit_std": ("Logit spread", "log"),
-    "max_logit": ("Largest logit", "log"),
-    "first_key_excess": ("First key's excess", "share"),
-    "entropy": ("Entropy (nats)", "linear"),
-    "saturated": ("Saturated rows", "share"),
-    "query_gradient": ("W_Q gradient norm", "log"),
-    "query_update": ("W_Q update norm", "log"),
-    "median_logit_gradient": ("Median row's\nlogit gradient", "log"),
-    "median_transmission": ("Median row's\ntransmission", "log"),
-    "starved": ("Starved rows", "share"),
-    "concentration": ("Concentration", "share"),
-}
+LONGEST_LABEL = 45
 _STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -106,9 +95,56 @@ def _tick(value: float) -> str:
     return f"{float(digits):g}×10".removeprefix("1×") + str(int(exponent)).translate(_SUPERSCRIPTS)
 
 
-def plot(axes: Axes, steps: Sequence[float], values: Any, **options: Any) -> None:
-    """Draws a curve, with markers if it has few points."""
-    axes.plot(steps, np.asarray(values, float), marker="o" if len(steps) < 6 else None, markersize=3, **options)
+def draw_curve(axes: Axes, series: Sequence[tuple[Any, Any]], **style: Any) -> None:
+    """Draws the mean of the values at each x, and shades their range. A curve of few points gets markers.
+
+    Args:
+        axes: Where to draw.
+        series: A pair (x, y) for each run, with y as [points] or [points, samples]. The runs may differ in their x.
+            None or NaN leaves a gap.
+        **style: Options of `Axes.plot`.
+    """
+    if not (series := [(x, np.array(y, float).reshape(len(x), -1)) for x, y in series if len(x)]):
+        return
+    all_x = np.concatenate([np.repeat(x, y.shape[1]) for x, y in series])
+    order = np.argsort(all_x)
+    values = np.concatenate([y.ravel() for _, y in series])[order]
+    points, starts, counts = np.unique(all_x[order], return_index=True, return_counts=True)
+    total, low, high = (reduce.reduceat(values, starts) for reduce in (np.add, np.minimum, np.maximum))
+    markers: dict[str, Any] = {"marker": "o" if len(points) < 6 else None, "markersize": 3}
+    (line,) = axes.plot(points, total / counts, **markers | style)
+    if counts.max() > 1:
+        axes.fill_between(points, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+
+
+def curve_panels(panels: Mapping[str, Term], names: Sequence[str], groups: Sequence[Sequence[Curves]]) -> Figure:
+    """Draws a panel for each curve in `panels`, against the step, with a line for each named group of runs."""
+    figure, axes = grid(math.ceil(len(panels) / 3), min(len(panels), 3), height=2.7, sharex=True)
+    for unused in axes.flat[len(panels) :]:
+        unused.remove()
+    for panel, (name, term) in zip(axes.flat, panels.items(), strict=False):
+        for place, runs in enumerate(groups):
+            series = [(run[name]["steps"], run[name]["values"]) for run in runs if name in run]
+            draw_curve(panel, series, **line_style(place))
+        label_steps(panel, term)
+    add_legend(figure, names)
+    return figure
+
+
+def label_steps(axes: Axes, term: Term) -> None:
+    """Gives a panel of curves its title, its scale and whole steps as ticks. Call it after drawing."""
+    axes.set(title=term.title.replace("\n", " "), xlabel="Step")
+    axes.tick_params(labelbottom=True)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    set_scale(axes, term.scale)
+
+
+def add_legend(figure: Figure, names: Sequence[str]) -> None:
+    """Names the lines that were drawn in `line_style`, below the figure. A single line needs no legend."""
+    if len(names) > 1:
+        figure.set_figheight(figure.get_figheight() + 0.2 + 0.07 * len(names))
+        lines = [Line2D([], [], **line_style(place)) for place in range(len(names))]
+        figure.legend(lines, short_labels(names, LONGEST_LABEL), loc="outside lower center", ncols=3)
 
 
 def heatmap(axes: Axes, weights: Any, rows: Sequence[str], columns: Sequence[str], top: float | None = None) -> Any:

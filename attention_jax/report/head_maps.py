@@ -1,4 +1,4 @@
-"""A statistic by layer and head, as a table of colored numbers. Unlike a figure's, its text never shrinks."""
+"""Colors a statistic by layer and head for an HTML table, whose text does not shrink as a figure's would."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _WIDEST_RATIO = 1e6
 _LEGEND_STEPS = 5
 
 
-class Cell(NamedTuple):
+class MapCell(NamedTuple):
     text: str
     background: str
     foreground: str
@@ -27,8 +27,8 @@ class HeadMap(NamedTuple):
 
     title: str
     definition: str
-    stacks: dict[str, list[list[Cell]]]
-    legend: list[Cell]
+    stacks: dict[str, list[list[MapCell]]]
+    legend: list[MapCell]
 
 
 class _Scale(NamedTuple):
@@ -47,17 +47,17 @@ class _Scale(NamedTuple):
             return cls(kind, max(finite[finite > 0].min(), finite.max() / _WIDEST_RATIO), finite.max())
         return cls("linear", min(finite.min(), 0), finite.max())
 
-    def cell(self, value: float, name: str = "") -> Cell:
+    def cell(self, value: float, name: str = "") -> MapCell:
         if not math.isfinite(value):
-            return Cell("–", _MISSING, "#000", f"{name}: not measured")
+            return MapCell("–", _MISSING, "#000", f"{name}: not measured")
         warp = math.log if self.kind == "log" else float
         span = warp(self.high) - warp(self.low)
         place = (warp(min(max(value, self.low), self.high)) - warp(self.low)) / span if span else 0.0
         color = _COLORS(float(place))[:3]
         text = str(round(100 * value)) if self.kind == "share" else _short(value)
-        return Cell(text, to_hex(color), _readable_on(color), name and f"{name}: {value:.4g}")
+        return MapCell(text, to_hex(color), _readable_on(color), name and f"{name}: {value:.4g}")
 
-    def legend(self) -> list[Cell]:
+    def legend(self) -> list[MapCell]:
         space = np.geomspace if self.kind == "log" else np.linspace
         return [self.cell(value) for value in np.unique(space(self.low, self.high, _LEGEND_STEPS)).tolist()]
 

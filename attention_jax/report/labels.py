@@ -1,4 +1,4 @@
-"""Users' tokens and names as labels: visible, short, and safe in an SVG file."""
+"""Turns users' tokens and names into labels that are visible, short, and safe in an SVG file."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""One run's attention by layer and head, as maps that stay readable for any number of layers."""
+"""Draws one run's statistics as heat maps of layers by heads and by steps, for any number of layers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from attention_jax.report import figures
+from attention_jax.report import figures, terms
 from attention_jax.report.labels import short_labels
 
 CAPTION = (
@@ -35,7 +35,7 @@ def by_layer(probes: Mapping[str, Any]) -> Figure:
         values = _gather(sites, name, len(steps))
         recorded = max(np.flatnonzero(values.count(axis=(0, 2))), default=-1)
         image = _draw(column[0], values[:, recorded], name, range(values.shape[2]))
-        column[0].set(title=figures.STATISTICS[name][0], xlabel=f"Head, at step {steps[recorded]}")
+        column[0].set(title=terms.STATISTICS[name].title, xlabel=f"Head, at step {steps[recorded]}")
         if num_rows > 1:
             _draw(column[1], values.mean(axis=2), name, steps)
             column[1].set_xlabel("Step")

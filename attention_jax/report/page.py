@@ -1,6 +1,7 @@
-"""A report: sections of text, tables and figures, in one HTML file."""
+"""Lays out a report's sections of text, tables and figures, and writes them as one HTML file."""
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-from attention_jax._io.storage import write_atomically
+from attention_jax._io.storage import local_path, write_atomically
 from attention_jax.report.figures import render
 
 TEMPLATES = jinja2.Environment(
@@ -50,11 +51,18 @@ def write_page(path: Path, title: str, sections: Sequence[Section], *, figures_f
     write_atomically(path, page)
 
 
+def write_report(workdir: str | os.PathLike, title: str, sections: Sequence[Section]) -> None:
+    """Writes workdir/report.html, and its figures in workdir/figures."""
+    folder = local_path(workdir)
+    write_page(folder / "report.html", title, sections, figures_folder=folder / "figures")
+
+
 def provenance(results: Mapping[str, Any]) -> list[Section]:
-    """Returns folded sections with a study's config and the versions that it ran on."""
+    """Returns folded sections with the settings and the versions that the results hold."""
     return [
         Section(heading, table=[["Name", "Value"], *results[key].items()], folded=True)
-        for heading, key in (("Config", "config"), ("Versions", "versions"))
+        for heading, key in (("Config", "config"), ("Attention settings", "attention"), ("Versions", "versions"))
+        if key in results
     ]
 
 

@@ -1,9 +1,9 @@
-"""The report of `probes.probe_text`: its diagnosis, and maps by layer and head."""
+"""Writes the report of `probes.probe_text`: its diagnosis, and each statistic by layer and head."""
 
 import collections
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,18 @@ import numpy as np
 from attention_jax.probes import diagnose, in_layer_order
 from attention_jax.probes.findings import counted
 from attention_jax.probes.names import site_kind
-from attention_jax.report import diagnoses, probe_terms
+from attention_jax.report import diagnoses, terms
 from attention_jax.report.head_maps import HeadMap, head_map
-from attention_jax.report.page import Section, write_page
+from attention_jax.report.page import Section, provenance, write_page
 from attention_jax.runs import migrations
 
 Results = Mapping[str, Any]
 _KINDS = {"encoder": "Encoder", "decoder": "Decoder", "cross": "Cross-attention"}
+# The maps of each section.
+_FORWARD = ("entropy", "effective_keys", "max_weight", "saturated", "logit_std", "max_logit", "jacobian_norm")
+_BACKWARD = ("transmission_quantiles", "starved", "weight_gradient", "logit_gradient", "concentration")
+_SINKS = ("first_key_excess", "last_key_excess")
+_PATTERNS = ("previous_token", "induction")
 # A head is named for a pattern, or counted as having a sink, if its score is over this.
 _STRONG = 0.3
 _MOST_NAMED = 6
@@ -48,15 +53,13 @@ def write_probe_report(results: Mapping[str, Any], path: str | os.PathLike) -> N
     sections = [
         diagnoses.opening(found)._replace(paragraphs=[_subject(results), *_caveats(results)]),
         Section("Strongest heads", [*_strongest(results), _NAMING]),
-        Section("Forward pass", [_ROWS], maps=_maps(results, probe_terms.FORWARD)),
-        Section("Backward pass", _about_loss(results["loss"]), maps=_maps(results, probe_terms.BACKWARD)),
-        Section("Sinks", _about_sinks(results), maps=_maps(results, probe_terms.SINKS)),
-        Section("Previous-token and induction heads", [_method(results)], maps=_maps(results, probe_terms.PATTERNS)),
+        Section("Forward pass", [_ROWS], maps=_maps(results, [*_FORWARD, "nonfinite"])),
+        Section("Backward pass", _about_loss(results["loss"]), maps=_maps(results, [*_BACKWARD, "nonfinite_gradient"])),
+        Section("Sinks", _about_sinks(results), maps=_maps(results, _SINKS)),
+        Section("Previous-token and induction heads", [_method(results)], maps=_maps(results, _PATTERNS)),
         *diagnoses.appendix(found),
+        *provenance(results),
     ]
-    for heading, key in (("Attention settings", "attention"), ("Versions", "versions")):
-        if key in results:
-            sections.append(Section(heading, table=[["Name", "Value"], *results[key].items()], folded=True))
     write_page(Path(path), f"Attention in {_model_name(results)}", sections)
 
 
@@ -174,11 +177,13 @@ def _stacks(results: Results, statistic: str) -> dict[str, np.ndarray]:
     return {kind: np.stack(rows) for kind, rows in layers.items()}
 
 
-def _maps(results: Results, terms: Mapping[str, probe_terms.Term]) -> list[HeadMap]:
+def _maps(results: Results, statistics: Sequence[str]) -> list[HeadMap]:
     maps = []
-    for statistic, term in terms.items():
+    for statistic in statistics:
         stacks = _stacks(results, statistic)
         is_idle = statistic.startswith("nonfinite") and not any((values > 0).any() for values in stacks.values())
         if stacks and not is_idle:
-            maps.append(head_map(term.title, term.definition, term.scale, stacks))
+            title, scale, definition = terms.STATISTICS[statistic]
+            # One head's largest logit may be negative, which a logarithmic scale has no color for.
+            maps.append(head_map(title, definition, "linear" if statistic == "max_logit" else scale, stacks))
     return maps

@@ -1,26 +1,21 @@
-"""The report that shows any runs side by side, whether our trainer or a recorder wrote them."""
+"""Writes the report that shows any runs side by side, whether our trainer or a recorder wrote them."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from attention_jax.report import diagnoses, figures, layers, notes
+from attention_jax.report import diagnoses, figures, layers, terms
 from attention_jax.report.labels import short_labels
 from attention_jax.report.page import Section, Table, write_page
+from attention_jax.report.terms import Term
 from attention_jax.runs import migrations
 from attention_jax.runs.curves import STANDARD_CURVES
 
 Run = dict[str, Any]
-Curves = Mapping[str, Mapping[str, Any]]
-# A panel's title and the scale of its axis, by the name of its curve.
-Panels = Mapping[str, tuple[str, str]]
 _ATTENTION = (
     *("logit_std", "max_logit", "entropy", "saturated", "first_key_excess"),
     *("median_transmission", "starved", "concentration", "query_gradient"),
@@ -36,7 +31,6 @@ _LOG_PARTITION = (
 # These keep the page quick to draw.
 _MOST_SCALARS = 24
 _MOST_LAYER_FIGURES = 8
-_LONGEST_LABEL = 45
 
 
 def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> list[diagnoses.RunDiagnosis]:
@@ -47,9 +41,7 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> list[di
     with figures.style():
         sections = [
             diagnoses.opening(found),
-            Section(
-                "Runs", [*migrations.older_starved_note(by_name), *notes.different_vocabularies(runs)], _summary(runs)
-            ),
+            Section("Runs", [*migrations.older_starved_note(by_name), *different_vocabularies(runs)], _summary(runs)),
             *_training(runs),
             *_attention(runs),
             *_layers([by_name[run.name] for run in found]),
@@ -58,6 +50,13 @@ def write_runs_report(runs: Sequence[Run], output: str | os.PathLike) -> list[di
         ]
         write_page(Path(output), "Runs side by side" if len(runs) > 1 else f"The run {runs[0]['name']}", sections)
     return found
+
+
+def different_vocabularies(runs: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Warns if the trainer's runs among these do not all have the same tokens."""
+    vocabularies = {run["tokenizer_sha256"] for run in runs if "tokenizer_sha256" in run}
+    warning = "These runs have different vocabularies, so their losses, which are per token, cannot be compared."
+    return [warning] if len(vocabularies) > 1 else []
 
 
 def _summary(runs: Sequence[Run]) -> Table:
@@ -87,14 +86,14 @@ def _training(runs: Sequence[Run]) -> list[Section]:
         for name in dict.fromkeys([*STANDARD_CURVES, "log_partition", *recorded])
         if any(run["curves"].get(name, {}).get("steps") for run in runs)
     ]
-    panels = {name: (short_labels([name], 36)[0], "linear") for name in names[:_MOST_SCALARS]}
+    panels = {name: Term(short_labels([name], 36)[0], "linear") for name in names[:_MOST_SCALARS]}
     for name in panels.keys() & STANDARD_CURVES:
-        title, scale = figures.STATISTICS[name]
+        title, scale, _ = terms.STATISTICS[name]
         # The unit of a recorded loss is unknown.
-        panels[name] = (title.partition(" (")[0] if recorded else title, scale)
+        panels[name] = Term(title.partition(" (")[0] if recorded else title, scale)
     paragraphs = []
     if "log_partition" in panels and "log_partition" not in recorded:
-        panels["log_partition"] = ("Output's log Z", "linear")
+        panels["log_partition"] = Term("Output's log Z", "linear")
         paragraphs.append(_LOG_PARTITION)
     if left_out := names[_MOST_SCALARS:]:
         paragraphs.append(f"Not drawn: {', '.join(left_out)}.")
@@ -104,14 +103,14 @@ def _training(runs: Sequence[Run]) -> list[Section]:
 
 def _attention(runs: Sequence[Run]) -> list[Section]:
     curves = [_probe_curves(run["probes"]) if run["probes"] else {} for run in runs]
-    panels = {name: figures.STATISTICS[name] for name in _ATTENTION if any(name in curve for curve in curves)}
-    paragraphs = [f"{_OVERALL} {notes.SATURATION}"]
+    panels = {name: terms.STATISTICS[name] for name in _ATTENTION if any(name in curve for curve in curves)}
+    paragraphs = [f"{_OVERALL} {terms.SATURATION}"]
     if "starved" in panels:
-        paragraphs.append(f"{notes.TRANSMISSION} {notes.CONCENTRATION}")
+        paragraphs.append(f"{terms.TRANSMISSION} {terms.CONCENTRATION}")
     return [Section("Attention", paragraphs, figure=_panels(runs, curves, panels))] if panels else []
 
 
-def _probe_curves(probes: Mapping[str, Any]) -> Curves:
+def _probe_curves(probes: Mapping[str, Any]) -> figures.Curves:
     """Leaves out the steps that lack a statistic, since a point between two gaps would not be drawn."""
     steps = np.array(probes["steps"])
     overall = {name: x for name, x in probes["overall"].items() if name in _ATTENTION}
@@ -138,21 +137,5 @@ def _settings(runs: Sequence[Run]) -> list[Section]:
     return sections + ([Section("All settings", table=[header, *settings], folded=True)] if settings else [])
 
 
-def _panels(runs: Sequence[Run], curves: Sequence[Curves], panels: Panels) -> Figure:
-    figure, axes = figures.grid(math.ceil(len(panels) / 3), min(len(panels), 3), height=2.7, sharex=True)
-    styles = [figures.line_style(place) for place in range(len(runs))]
-    for unused in axes.flat[len(panels) :]:
-        unused.remove()
-    for panel, (name, (title, scale)) in zip(axes.flat, panels.items(), strict=False):
-        for curve, style in zip(curves, styles, strict=True):
-            if name in curve:
-                figures.plot(panel, curve[name]["steps"], curve[name]["values"], **style)
-        panel.set(title=title.replace("\n", " "), xlabel="Step")
-        panel.tick_params(labelbottom=True)
-        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-        figures.set_scale(panel, scale)
-    if len(runs) > 1:
-        labels = short_labels([run["name"] for run in runs], _LONGEST_LABEL)
-        figure.set_figheight(figure.get_figheight() + 0.2 + 0.07 * len(runs))
-        figure.legend([Line2D([], [], **style) for style in styles], labels, loc="outside lower center", ncols=3)
-    return figure
+def _panels(runs: Sequence[Run], curves: Sequence[figures.Curves], panels: Mapping[str, Term]) -> Figure:
+    return figures.curve_panels(panels, [run["name"] for run in runs], [[own] for own in curves])

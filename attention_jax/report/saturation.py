@@ -1,15 +1,14 @@
-"""The saturation study's report."""
+"""Writes the saturation study's report: the verdicts on its claims, and each measure against the head size."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attention_jax.report import figures, notes
-from attention_jax.report.page import Section, Table, provenance, write_page
+from attention_jax.report import figures, terms
+from attention_jax.report.page import Section, Table, provenance, write_report
 
 _FORWARD = {
     "logit_std": ("Standard deviation of logits", "log"),
@@ -33,7 +32,6 @@ _THEORY = (
 def write_saturation_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
     """Writes workdir/report.html, and its figures in workdir/figures, from what `saturation_study` returned."""
     config = results["config"]
-    folder = Path(workdir)
     method = (
         f"At each head size d: {config['rows']:,} queries, each among {config['keys']} keys, with standard normal "
         "components, and a standard normal gradient at the weights. Nothing is trained."
@@ -49,16 +47,14 @@ def write_saturation_report(results: dict[str, Any], workdir: str | os.PathLike)
             Section("Forward", figure=_against_size(results, _FORWARD), name="saturation_forward"),
             Section(
                 "Backward",
-                [backward, notes.TRANSMISSION],
+                [backward, terms.TRANSMISSION],
                 figure=_against_size(results, _BACKWARD),
                 name="saturation_backward",
             ),
             Section("Theory beside measurement", [_THEORY], figure=_beside_theory(results), name="saturation_theory"),
             *provenance(results),
         ]
-        write_page(
-            folder / "report.html", "What 1/√d does at initialization", sections, figures_folder=folder / "figures"
-        )
+        write_report(workdir, "What 1/√d does at initialization", sections)
 
 
 def summary_table(results: dict[str, Any]) -> Table:
@@ -73,7 +69,7 @@ def _against_size(results: dict[str, Any], panels: dict[str, tuple[str, str]]) -
     dims = results["head_dims"]
     for panel, (name, (title, scale)) in zip(axes, panels.items(), strict=True):
         for arm, color in figures.ARM_COLORS.items():
-            figures.plot(panel, dims, results["arms"][arm][name], color=color, label=arm)
+            figures.draw_curve(panel, [(dims, results["arms"][arm][name])], color=color, label=arm)
             if name == "median_query_gradient":
                 quantiles = np.array(results["arms"][arm]["query_gradient_quantiles"])
                 panel.fill_between(dims, quantiles[:, 1], quantiles[:, 3], color=color, alpha=0.15, linewidth=0)

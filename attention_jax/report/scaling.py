@@ -1,8 +1,7 @@
-"""The scaling study's report."""
+"""Writes the scaling study's report: its findings, each layer's saturation and gradient flow, and one example."""
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from attention_jax.probes.names import in_layer_order
-from attention_jax.report import diagnoses, figures, notes
-from attention_jax.report.figures import ARM_COLORS, STATISTICS
+from attention_jax.report import diagnoses, figures, terms
+from attention_jax.report.figures import ARM_COLORS
 from attention_jax.report.labels import printable
-from attention_jax.report.page import Section, Table, provenance, write_page
+from attention_jax.report.page import Section, Table, provenance, write_report
+from attention_jax.report.terms import SITE_KINDS, STATISTICS, Term
 from attention_jax.runs import migrations
 
-_KINDS = {"encoder": "Encoder self-attention", "decoder": "Decoder self-attention", "cross": "Cross-attention"}
 _MAX_MAP_LAYERS = 3
 # This says what docs/findings/mechanism.md measured.
 _ACCOUNT = (
@@ -25,15 +24,16 @@ _ACCOUNT = (
     "an unscaled model recovered when both were mended, but not when only one was, nor when its backward "
     "pass was. This study shows the harm and its symptoms on your settings; it does not separate the causes."
 )
+_OVERVIEW = "Each line is the mean over the seeds that reached a step, with their range shaded."
 _SATURATION = (
-    f"{notes.SATURATION} Each line is a layer: the mean over its heads and the seeds, with their range shaded."
+    f"{terms.SATURATION} Each line is a layer: the mean over its heads and the seeds, with their range shaded."
 )
 _GRADIENT = (
     "The norm of W_Q's gradient adds up all rows, so a few large rows can hide many dead ones. The median row, the "
     "share of starved rows and the concentration (the share of the squared gradient in the top tenth of rows) show "
     "them. A median's line breaks off where it falls under 1e-30."
 )
-_TERMS = (notes.SATURATION, notes.TRANSMISSION, notes.CONCENTRATION, "W_Q is the matrix that makes the queries.")
+_TERMS = (terms.SATURATION, terms.TRANSMISSION, terms.CONCENTRATION, "W_Q is the matrix that makes the queries.")
 _FLOW = ("query_gradient", "median_logit_gradient", "median_transmission", "starved", "concentration", "query_update")
 
 
@@ -61,9 +61,9 @@ def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) ->
             flow = _by_layer(arms, _FLOW)
             spread = ["Rows of all layers, heads and seeds, by the norm of their gradient at the logits."]
             sections += [
-                Section("Loss and gradient", figure=_overview(arms), name="overview"),
+                Section("Loss and gradient", [_OVERVIEW], figure=_overview(arms), name="overview"),
                 Section("Saturation by layer", [_SATURATION], figure=saturation, name="saturation"),
-                Section("Gradient flow by layer", [_GRADIENT, notes.TRANSMISSION], figure=flow, name="gradient_flow"),
+                Section("Gradient flow by layer", [_GRADIENT, terms.TRANSMISSION], figure=flow, name="gradient_flow"),
                 Section("The gradient, row by row", spread, figure=_distributions(arms), name="row_gradients"),
             ]
         if examples := {name: arm["example"] for name, arm in arms.items() if arm["example"]}:
@@ -71,10 +71,8 @@ def write_scaling_report(results: dict[str, Any], workdir: str | os.PathLike) ->
         for section in sections:
             if section.figure:
                 section.figure.suptitle(printable(corpus[0].upper() + corpus[1:]), fontsize=10)
-        title = f"Attention with and without 1/√d, on {corpus}"
-        folder = Path(workdir)
         sections += [*diagnoses.appendix(found), *provenance(results)]
-        write_page(folder / "report.html", title, sections, figures_folder=folder / "figures")
+        write_report(workdir, f"Attention with and without 1/√d, on {corpus}", sections)
 
 
 def warnings(results: dict[str, Any]) -> list[str]:
@@ -125,17 +123,14 @@ def summary_table(results: dict[str, Any]) -> Table:
 def _overview(arms: dict[str, Any]) -> Figure:
     figure, ((loss, total, rows),) = figures.grid(1, 3, height=3.1)
     for name, arm in arms.items():
-        for index, run in enumerate(arm["runs"]):
-            curve = run["curves"]["loss"]
-            probes = run["probes"]
-            color = ARM_COLORS[name]
-            figures.plot(loss, curve["steps"], curve["values"], color=color, label=None if index else name)
-            if "query_gradient" in probes["overall"]:
-                figures.plot(total, probes["steps"], probes["overall"]["query_gradient"], color=color)
-    loss.set(xlabel="Step", title=STATISTICS["loss"][0])
+        losses = [run["curves"]["loss"] for run in arm["runs"]]
+        figures.draw_curve(loss, [(x["steps"], x["values"]) for x in losses], color=ARM_COLORS[name], label=name)
+        probes = [run["probes"] for run in arm["runs"] if "query_gradient" in run["probes"]["overall"]]
+        gradients = [(x["steps"], x["overall"]["query_gradient"]) for x in probes]
+        figures.draw_curve(total, gradients, color=ARM_COLORS[name])
+    figures.label_steps(loss, STATISTICS["loss"])
+    figures.label_steps(total, Term("Total gradient of W_Q", "log"))
     loss.legend()
-    total.set(xlabel="Step", title="Total gradient of W_Q")
-    figures.set_scale(total, "log")
     _histogram(rows, arms, 0, "Each row's gradient, first step")
     return figure
 
@@ -143,7 +138,7 @@ def _overview(arms: dict[str, Any]) -> Figure:
 def _by_layer(arms: dict[str, Any], names: Sequence[str]) -> Figure:
     """Draws a row for each of these statistics that every site has, and a column for each kind of attention."""
     sites = arms["scaled"]["runs"][0]["probes"]["sites"]
-    layers = {kind: [site for site in in_layer_order(sites) if sites[site]["kind"] == kind] for kind in _KINDS}
+    layers = {kind: [site for site in in_layer_order(sites) if sites[site]["kind"] == kind] for kind in SITE_KINDS}
     layers = {kind: members for kind, members in layers.items() if members}
     every_site = [site for arm in arms.values() for run in arm["runs"] for site in run["probes"]["sites"].values()]
     names = [name for name in names if all(name in site for site in every_site)]
@@ -152,27 +147,19 @@ def _by_layer(arms: dict[str, Any], names: Sequence[str]) -> Figure:
     for row, name in zip(axes, names, strict=True):
         for panel, members in zip(row, layers.values(), strict=True):
             for arm in arms:
+                probes = [run["probes"] for run in arms[arm]["runs"]]
                 for layer, site in enumerate(members):
-                    _layer_line(
-                        panel, arms[arm]["runs"], site, name, figures.layer_style(ARM_COLORS[arm], layer, depth)
-                    )
-        row[0].set_ylabel(STATISTICS[name][0])
-        figures.set_scale(row[0], STATISTICS[name][1])
+                    series = [(x["steps"], x["sites"][site][name]) for x in probes]
+                    figures.draw_curve(panel, series, **figures.layer_style(ARM_COLORS[arm], layer, depth))
+        row[0].set_ylabel(STATISTICS[name].title)
+        figures.set_scale(row[0], STATISTICS[name].scale)
     for top, bottom, kind in zip(axes[0], axes[-1], layers, strict=True):
-        top.set_title(_KINDS[kind])
+        top.set_title(SITE_KINDS[kind])
         bottom.set_xlabel("Step")
     keys = [Line2D([], [], color=color, label=arm) for arm, color in ARM_COLORS.items()]
     keys += [Line2D([], [], label=f"layer {x}", **figures.layer_style("gray", x, depth)) for x in range(depth)]
     figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 8), handlelength=3.2)
     return figure
-
-
-def _layer_line(axes: Axes, runs: list[dict[str, Any]], site: str, name: str, style: dict[str, Any]) -> None:
-    """Draws the mean and the range over heads and seeds, for the steps that every run reached."""
-    steps = min((run["probes"]["steps"] for run in runs), key=len)
-    values = np.concatenate([np.array(run["probes"]["sites"][site][name], float)[: len(steps)] for run in runs], axis=1)
-    figures.plot(axes, steps, values.mean(axis=1), **style)
-    axes.fill_between(steps, values.min(axis=1), values.max(axis=1), color=style["color"], alpha=0.12, linewidth=0)
 
 
 def _distributions(arms: dict[str, Any]) -> Figure:

@@ -1,4 +1,4 @@
-"""The report of a sweep: its arms with their intervals, loss against rate, and what the probes saw in each."""
+"""Writes the report of a sweep: its arms with their intervals, loss against rate, and what the probes saw."""
 
 import math
 import os
@@ -6,20 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from attention_jax._io.storage import local_path
-from attention_jax.report import figures, notes
+from attention_jax.report import figures, terms
 from attention_jax.report.labels import short_labels
-from attention_jax.report.page import Section, Table, provenance, write_page
+from attention_jax.report.page import Section, Table, provenance, write_report
 from attention_jax.sweeps.grid import as_text
 from attention_jax.sweeps.jobs import STATISTICS
 from attention_jax.sweeps.summary import Arm, format_estimate
 
 _MOST_ARMS_DRAWN = 14
-_LONGEST_LABEL = 45
 _INTERVALS = (
     "The loss is that of the last step on the held-out text, in nats per token. A figure is the mean over seeds ± the "
     "half-width of its 95% t interval. A difference pairs each run with the baseline's run of the same seed, and is "
@@ -37,9 +33,7 @@ _CURVES = (
     "Lines are means over seeds, and bands their range. A statistic is the mean over all heads of all layers, but for "
     "the largest logit and the median transmission."
 )
-_TITLES = {"bleu": "BLEU", "chrf": "chrF"} | {
-    name: title.replace("\n", " ") for name, (title, _) in figures.STATISTICS.items()
-}
+_TITLES = {"bleu": "BLEU", "chrf": "chrF"} | {name: x.title.replace("\n", " ") for name, x in terms.STATISTICS.items()}
 
 
 def write_sweep_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
@@ -49,7 +43,6 @@ def write_sweep_report(results: dict[str, Any], workdir: str | os.PathLike) -> N
         results: What `sweeps.sweep` returned, or its results.json.
         workdir: The folder to write to.
     """
-    folder = local_path(workdir)
     arms = _arms_to_draw(results["arms"])
     has_rates = len(results["arms"][0]["rates"]) > 1
     with figures.style():
@@ -57,20 +50,17 @@ def write_sweep_report(results: dict[str, Any], workdir: str | os.PathLike) -> N
         if results["warnings"]:
             sections.append(Section("Warnings", results["warnings"]))
         if arms:
-            paragraphs = [_INTERVALS, *[_BEST_RATE] * has_rates, *_left_out(results["arms"], arms)]
+            paragraphs = [_INTERVALS, _BEST_RATE] if has_rates else [_INTERVALS]
+            if len(arms) < (total := len(results["arms"])):
+                paragraphs.append(f"The figures show {len(arms)} of the {total} arms: the first and the best.")
             sections.append(Section("Arms", paragraphs, summary_table(results), _estimates(arms), "sweep_arms"))
         if arms and has_rates:
             table = _rates_table(results["arms"])
             sections.append(Section("Loss against rate", [_SENSITIVITY], table, _against_rate(arms), "sweep_rates"))
         if arms:
-            sections += _inside(results, arms)
+            sections += _training_and_attention(results, arms)
         sections.append(Section("Every run", table=_runs_table(results), folded=True))
-        write_page(
-            folder / "report.html",
-            _title(results),
-            [*sections, *provenance(results)],
-            figures_folder=folder / "figures",
-        )
+        write_report(workdir, _title(results), [*sections, *provenance(results)])
 
 
 def summary_table(results: dict[str, Any]) -> Table:
@@ -117,16 +107,6 @@ def _arms_to_draw(arms: Sequence[Arm]) -> list[Arm]:
     return known[:1] + [known[index] for index in sorted(ranked[: _MOST_ARMS_DRAWN - 1])]
 
 
-def _left_out(arms: Sequence[Arm], drawn: Sequence[Arm]) -> list[str]:
-    return [f"The figures show {len(drawn)} of the {len(arms)} arms: the first and the best."] * (
-        len(drawn) < len(arms)
-    )
-
-
-def _labels(arms: Sequence[Arm]) -> list[str]:
-    return short_labels([arm["name"] for arm in arms], _LONGEST_LABEL)
-
-
 def _estimates(arms: Sequence[Arm]) -> Figure:
     figure, (panels,) = figures.grid(1, min(len(arms), 2), height=1.1 + 0.3 * len(arms), sharey=True)
     for place, arm in enumerate(arms):
@@ -136,7 +116,7 @@ def _estimates(arms: Sequence[Arm]) -> Figure:
         for panel, found in zip(panels, (arm["loss"], arm["difference"]), strict=False):
             if found:
                 panel.errorbar(found["mean"], place, xerr=found["margin"], fmt="o", color=color, capsize=3)
-    panels[0].set_yticks(range(len(arms)), _labels(arms))
+    panels[0].set_yticks(range(len(arms)), short_labels([arm["name"] for arm in arms], figures.LONGEST_LABEL))
     panels[0].set(xlabel="Validation loss (nats per token); ticks are seeds", ylim=(len(arms) - 0.4, -0.6))
     for panel in panels[1:]:
         panel.axvline(0, color="gray", linewidth=0.8)
@@ -151,7 +131,8 @@ def _against_rate(arms: Sequence[Arm]) -> Figure:
     rates = [point["rate"] for point in arms[0]["rates"]]
     for place, arm in enumerate(arms):
         losses = [point["losses"] or [np.nan] for point in arm["rates"]]
-        _line_with_range(panel, rates, losses, figures.line_style(place) | {"marker": "o", "markersize": 4})
+        series = [([rate], [values]) for rate, values in zip(rates, losses, strict=True)]
+        figures.draw_curve(panel, series, marker="o", markersize=4, **figures.line_style(place))
         for rate, values, point in zip(rates, losses, arm["rates"], strict=True):
             if point["diverged"]:
                 panel.plot(rate, np.mean(values), "x", color="black", markersize=9)
@@ -162,7 +143,7 @@ def _against_rate(arms: Sequence[Arm]) -> Figure:
     figures.set_scale(panel, "log")
     any_diverged = any(point["diverged"] for arm in arms for point in arm["rates"])
     panel.set_title("Means over seeds, and their range" + "; a cross marks a divergence" * any_diverged)
-    _add_legend(figure, arms)
+    figures.add_legend(figure, [arm["name"] for arm in arms])
     return figure
 
 
@@ -175,7 +156,7 @@ def _rates_table(arms: Sequence[Arm]) -> Table:
     return [header, *([arm["name"], *map(cell, arm["rates"])] for arm in arms)]
 
 
-def _inside(results: dict[str, Any], arms: Sequence[Arm]) -> list[Section]:
+def _training_and_attention(results: dict[str, Any], arms: Sequence[Arm]) -> list[Section]:
     details = {row["folder"]: row["details"] for row in results["runs"]}
     curves = [[details[folder]["curves"] for folder in arm["folders"]] for arm in arms]
     names = [name for name in STATISTICS if any(name in run for runs in curves for run in runs)]
@@ -183,45 +164,19 @@ def _inside(results: dict[str, Any], arms: Sequence[Arm]) -> list[Section]:
     if names:
         header = ["Arm, at the last probe", *map(_title_of, names)]
         table = [header, *([x["name"], *(_statistic(x, name) for name in names)] for x in results["arms"])]
-        paragraphs = [f"{notes.SATURATION} {notes.TRANSMISSION}"]
+        paragraphs = [f"{terms.SATURATION} {terms.TRANSMISSION}"]
         sections.append(Section("Attention", paragraphs, table, _curves(arms, curves, names), "sweep_attention"))
     return sections
 
 
 def _statistic(arm: Arm, name: str) -> str:
-    is_share = figures.STATISTICS[name][1] == "share"
+    is_share = terms.STATISTICS[name].scale == "share"
     return format_estimate(arm["means"][name], ".1%") if is_share else _three_digits(arm["means"][name])
 
 
-def _curves(arms: Sequence[Arm], curves: Sequence[Sequence[dict[str, Any]]], names: Sequence[str]) -> Figure:
-    figure, axes = figures.grid(math.ceil(len(names) / 3), min(len(names), 3), height=2.7)
-    for unused in axes.flat[len(names) :]:
-        unused.remove()
-    for panel, name in zip(axes.flat, names, strict=False):
-        for place, runs in enumerate(curves):
-            by_step: dict[int, list[float]] = {}
-            for curve in (run[name] for run in runs if name in run):
-                for step, value in zip(curve["steps"], curve["values"], strict=True):
-                    by_step.setdefault(step, []).append(np.nan if value is None else value)
-            steps = sorted(by_step)
-            _line_with_range(panel, steps, [by_step[step] for step in steps], figures.line_style(place))
-        panel.set(title=_title_of(name), xlabel="Step")
-        figures.set_scale(panel, figures.STATISTICS[name][1])
-    _add_legend(figure, arms)
-    return figure
-
-
-def _line_with_range(panel: Axes, x: Sequence[float], values: Sequence[Sequence[float]], style: dict[str, Any]) -> None:
-    mean, low, high = ([reduce(seeds) for seeds in values] for reduce in (np.mean, np.min, np.max))
-    panel.plot(x, mean, **style)
-    panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-
-
-def _add_legend(figure: Figure, arms: Sequence[Arm]) -> None:
-    if len(arms) > 1:
-        figure.set_figheight(figure.get_figheight() + 0.2 + 0.07 * len(arms))
-        lines = [Line2D([], [], **figures.line_style(place)) for place in range(len(arms))]
-        figure.legend(lines, _labels(arms), loc="outside lower center", ncols=3)
+def _curves(arms: Sequence[Arm], curves: Sequence[Sequence[figures.Curves]], names: Sequence[str]) -> Figure:
+    panels = {name: terms.STATISTICS[name] for name in names}
+    return figures.curve_panels(panels, [arm["name"] for arm in arms], curves)
 
 
 def _runs_table(results: dict[str, Any]) -> Table:

@@ -17,13 +17,12 @@ from attention_jax._io.storage import write_atomically
 from attention_jax.analysis.maps import is_causal
 from attention_jax.analysis.tracing import word_indices
 from attention_jax.errors import check_choice
-from attention_jax.report import figures
+from attention_jax.report import figures, terms
 from attention_jax.report.labels import printable, token_labels
 from attention_jax.report.page import TEMPLATES
 
 FIGURE_SUFFIXES = (".pdf", ".svg", ".png")
 _INT16_MAX = 2**15 - 1
-_KIND_TITLES = {"encoder": "encoder self-attention", "decoder": "decoder self-attention", "cross": "cross-attention"}
 _START_TOKEN = re.compile(r" (\[CLS\]|<s>|<\|\w+\|>|<bos>)")
 
 
@@ -92,7 +91,7 @@ class Viewer:
         rows, columns = self._trace.labels(kind)
         layers, heads = self._trace.maps[kind].shape[:2]
         view = [
-            _KIND_TITLES[kind],
+            terms.SITE_KINDS[kind].lower(),
             "mean of layers" if layer is None else f"layer {layer % layers}",
             "mean of heads" if head is None else f"head {head % heads}",
         ]

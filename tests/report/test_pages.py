@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from attention_jax import training
@@ -58,6 +59,17 @@ def test_firefox_can_read_a_report(tiny_run, firefox, tmp_path):
     firefox.navigate((tmp_path / "runs.html").as_uri())
     assert firefox.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True]
     assert firefox.execute_script(f"return ({LEGIBILITY})()") == []
+
+
+def test_a_curve_is_the_mean_and_the_range_of_the_runs_that_reach_each_step():
+    """The first run has two heads, the second ends early, and the third has no value at step 3."""
+    _, ((axes,),) = figures.grid(1, 1)
+    runs = [([1, 2, 3, 4], [[1, 2], [3, 5], [0, 0], [7, 9]]), ([1], [6]), ([2, 3], [1, None]), ([], [])]
+    figures.draw_curve(axes, runs)
+    (line,) = axes.lines
+    np.testing.assert_array_equal(line.get_data(), [[1, 2, 3, 4], [3, 3, np.nan, 8]])
+    corners = {tuple(point) for path in axes.collections[0].get_paths() for point in path.vertices}
+    assert corners == {(1, 1), (1, 6), (2, 1), (2, 5), (4, 7), (4, 9)}
 
 
 def test_no_two_layers_are_drawn_alike():

@@ -19,7 +19,7 @@ from attention_jax.errors import InputError
 from attention_jax.loading import load
 from attention_jax.nn import Sequences
 from attention_jax.report import write_scaling_report
-from attention_jax.report.notes import different_vocabularies
+from attention_jax.report.runs import different_vocabularies
 from attention_jax.runs.curves import summarize_runs
 from tests.commands import assert_same_run, before_step, finish, report_of, results_of, set_flags, start, stored
 
