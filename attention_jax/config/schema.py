@@ -1,4 +1,4 @@
-"""Everything that decides a run, as frozen data."""
+"""The frozen dataclasses `Config` and `TrainingConfig`, which hold and validate every setting of a run."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's metrics, rearranged as curves over its steps."""
+"""Reads a run's metrics.jsonl as curves over its steps, which is the form that reports draw."""
 
 import os
 import warnings

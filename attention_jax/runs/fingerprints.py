@@ -4,7 +4,8 @@ A digest covers the bytecode, and the constants, variables and helpers that it r
 file names do not count. Whatever an installed package defines counts by its name alone.
 
 Code can also read what no such digest sees: a file, the environment, an object of some library. `is_self_contained`
-tells whether it might. Sweeps are stored under these digests, so what goes into one must not change.
+tells whether it might. Sweeps are stored under these digests, so what goes into one must not change. That rules out
+a library's hash in their place, and renaming a public module or class, whose name is part of the digests that use it.
 """
 
 import dis

@@ -1,5 +1,6 @@
-"""Writing and reading metrics.jsonl, and writing its copy for TensorBoard."""
+"""Writes and reads metrics.jsonl, and writes its copy for TensorBoard."""
 
+import itertools
 import json
 import os
 import time
@@ -91,6 +92,12 @@ def is_last_and_unfinished(text: bytes) -> bool:
         # Whole objects with more after them are lines that lost their ends, as when they were saved with CR alone.
         return "Extra data" not in str(error)
     return False
+
+
+def next_replaced_folder(workdir: Path) -> Path:
+    """Returns the first unused workdir/replaced/N, for the lines that a restart takes out of the log."""
+    folders = (workdir / "replaced" / str(number) for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
 
 
 def import_summary_writer() -> Any:

@@ -1,4 +1,4 @@
-"""The one rule for writing into a work directory, or over a file.
+"""Keeps a command from overwriting files that it did not write, in a work directory or at an output's path.
 
 Work may start in a folder that holds other files, unless one has a name that it writes. It replaces only what the same
 kind of work wrote, and never through a link. A folder with runs or a recording is closed to every other kind.
@@ -22,7 +22,7 @@ _JSON_RESULTS = ("results.json", "study.json")
 _PAGE_MARKS = (b'<meta name="generator" content="attention_jax', migrations.FIRST_PAGE_MARK)
 
 
-class _Kind(NamedTuple):
+class _KindOfWork(NamedTuple):
     """`marker` is the pattern of a file that only this kind writes. Without one, its results.json tells.
 
     `openings` are the ways in which its results begin, by which a file that was cut short is still known.
@@ -36,31 +36,31 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "run": _Kind(
+    "run": _KindOfWork(
         "a training run",
         "run.json",
         ("run.json", "tokenizer.model", "metrics.jsonl", "checkpoints", "divergence.json"),
         trains=True,
     ),
-    "recording": _Kind("a recorder's statistics", "recorder.json", ("recorder.json", "metrics.jsonl")),
-    "sweep": _Kind(
+    "recording": _KindOfWork("a recorder's statistics", "recorder.json", ("recorder.json", "metrics.jsonl")),
+    "sweep": _KindOfWork(
         "a sweep",
         "sweep.json",
         ("sweep.json", *_RESULTS, "results.csv", "runs"),
         trains=True,
         openings=(b'{"study": "sweep", "format_version"',),
     ),
-    "scaling": _Kind(
+    "scaling": _KindOfWork(
         "a scaling study",
         "scaled/seed*/run.json",
         ("study.json", *_RESULTS),
         trains=True,
         openings=(b'{"study": "scaling", "format_version"', b'{"findings": ["'),
     ),
-    "saturation": _Kind(
+    "saturation": _KindOfWork(
         "a saturation study", None, _RESULTS, openings=(b'{"claims": [{"number": 1, "claim": "With unit-variance',)
     ),
-    "probe": _Kind(
+    "probe": _KindOfWork(
         "a probe's results", None, ("results.json", "report.html"), openings=(f'{{"format": "{PROBE_FORMAT}"'.encode(),)
     ),
 }
@@ -106,7 +106,7 @@ def check_output(path: Path, flag: str) -> None:
         raise InputError(f"--{flag} would replace {path}, which is no {description}; choose another name")
 
 
-def _check_place(folder: Path, kind: _Kind) -> None:
+def _check_place(folder: Path, kind: _KindOfWork) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a work directory is needed")
     real = folder.resolve()

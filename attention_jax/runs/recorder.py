@@ -1,4 +1,4 @@
-"""Recording the probes' statistics from any training loop."""
+"""The `Recorder`, which writes scalars and the probes' statistics from a user's own training loop."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A recording: the directory that a `Recorder` writes.
+"""Reads and writes the files of a recording, which is the directory that a `Recorder` fills.
 
 recorder.json            marks the directory as a recording, and has the format's version
 metrics.jsonl            a line for each call of `write`, in the order of the calls
@@ -6,7 +6,6 @@ replaced/N/              a recording of the steps that the Nth restart took agai
 tensorboard/attention/   the copy for TensorBoard, if one was asked for
 """
 
-import itertools
 import json
 import logging
 import re
@@ -20,7 +19,7 @@ from attention_jax import __version__
 from attention_jax._io.storage import sync, to_json, write_atomically
 from attention_jax.errors import InputError
 from attention_jax.runs import migrations, ownership
-from attention_jax.runs.metrics_log import is_last_and_unfinished
+from attention_jax.runs.metrics_log import is_last_and_unfinished, next_replaced_folder
 
 FORMAT = "attention_jax recording"
 # A line ends with its statistics. Cutting them off spares a restart from parsing a log of gigabytes.
@@ -104,8 +103,7 @@ class Recording:
 
     def set_aside(self, first_step: int, *, before_byte: int) -> None:
         """Moves the lines from a step on into a new recording, but for those that start at `before_byte` or later."""
-        folders = (self.path / "replaced" / str(number) for number in itertools.count(1))
-        copy = Recording(next(folder for folder in folders if not folder.exists()))
+        copy = Recording(next_replaced_folder(self.path))
         write_atomically(copy._record, self._record.read_bytes())
         partial = self.metrics.with_name(f".{self.metrics.name}.partial")
         moved_steps = []

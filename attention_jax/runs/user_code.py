@@ -1,4 +1,4 @@
-"""Whether a user's scorer or normalizer is still the one that a run was trained with.
+"""Tells whether a user's scorer or normalizer is still the one that a run was trained with.
 
 It is known in two ways. Its code is the same under any version of JAX. Its program, which is what JAX traces from it,
 holds every number that it read, whether from an import, an object, a file or the environment.

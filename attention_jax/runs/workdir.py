@@ -10,7 +10,6 @@ divergence.json   where the run stopped being finite, if it did
 
 import hashlib
 import importlib.metadata
-import itertools
 import json
 import logging
 import os
@@ -32,7 +31,7 @@ from attention_jax.errors import InputError, check_choice
 from attention_jax.nn import registry
 from attention_jax.runs import migrations, user_code
 from attention_jax.runs.checkpoints import Checkpoints
-from attention_jax.runs.metrics_log import read_log
+from attention_jax.runs.metrics_log import next_replaced_folder, read_log
 from attention_jax.runs.recording import Recording
 
 # A corpus is compared by its content, so it may move or be saved another way.
@@ -202,8 +201,7 @@ class Workdir:
         """Copies the lines that a resumed run is about to cut off, and to take again, to replaced/N/metrics.jsonl."""
         if not self.metrics.exists() or self.metrics.stat().st_size <= size:
             return
-        copies = (self.path / "replaced" / str(number) / self.metrics.name for number in itertools.count(1))
-        copy = next(path for path in copies if not path.parent.exists())
+        copy = next_replaced_folder(self.path) / self.metrics.name
         with self.metrics.open("rb") as log:
             log.seek(size)
             write_atomically(copy, log.read())

@@ -1,4 +1,4 @@
-"""One held-out example with a model's attention to it. Models with the same vocabulary get the same example."""
+"""Traces the held-out example that the scaling study's report shows. Both arms get the same one."""
 
 from typing import Any
 

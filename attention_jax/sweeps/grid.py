@@ -58,7 +58,7 @@ def expand(base: Settings, factors: Factors, seeds: int | Sequence[int] = 1) -> 
         settings = base | {key: x for name in factors for key, x in factors[name][labels[name]].items()}
         own_seeds = [labels[SEED]] if SEED in factors else listed
         try:
-            config = from_settings(settings)
+            config = from_settings(settings, Config)
         except InputError as error:
             combinations += [Combination(labels, seed, None, str(error)) for seed in own_seeds]
         else:

@@ -1,4 +1,4 @@
-"""Refusing a model or a batch that cannot fit, before anything is allocated.
+"""Refuses a model or a batch that cannot fit in memory, before anything is allocated.
 
 The estimates are well under the true need, so that nothing that could run is refused.
 """

@@ -1,4 +1,4 @@
-"""Scoring translations with sacreBLEU."""
+"""Scores translations with sacreBLEU."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Refusing a model in which a token moves an output that must not see it. Its loss would be too good to be true.
+"""Refuses a user's scorer or normalizer that leaks hidden tokens, such as later ones, which would falsify the loss.
 
 The model is run, some tokens are changed, and it is run again. Gradients would miss a leak behind `stop_gradient`.
 """

@@ -1,7 +1,6 @@
-"""A model in training, apart from the loop and the work directory.
+"""Holds the training state on the devices, and runs the compiled steps on it. It knows nothing of files.
 
-`Devices` places arrays on the devices of all processes, and `Learner` holds the parameters there and runs the compiled
-steps.
+`Devices` places arrays on the devices of all processes, and `Learner` holds the parameters and the optimizer's state.
 """
 
 import functools

@@ -81,10 +81,10 @@ def train_on(task: Task, config: Config, directory: Workdir, *, label: str = "Tr
             if processes.is_first():
                 lock.enter_context(ownership.claim(directory.path, "run"))
         _check_processes_agree(config, task.corpus, directory)
-        run = _Run(config, task, directory)
-        with contextlib.closing(run), deferred_signals() as signal_to_stop:
-            run.take_steps(label, signal_to_stop)
-        return run.translator()
+        trainer = _Trainer(config, task, directory)
+        with contextlib.closing(trainer), deferred_signals() as signal_to_stop:
+            trainer.take_steps(label, signal_to_stop)
+        return trainer.translator()
 
 
 def _check_processes_agree(config: Config, corpus: Identified, directory: Workdir) -> None:
@@ -109,8 +109,8 @@ def _check_processes_agree(config: Config, corpus: Identified, directory: Workdi
         _logger.info("Of %d processes, this one on %s writes", jax.process_count(), socket.gethostname())
 
 
-class _Run:
-    """One process's part in a run. Only the first process has a `log`, and saves checkpoints."""
+class _Trainer:
+    """Trains one run in this process. Only the first process has a `log`, and saves checkpoints."""
 
     def __init__(self, config: Config, task: Task, directory: Workdir):
         self.config = config

@@ -1,4 +1,4 @@
-"""What the processes of one run tell each other. Every process must make the same calls, in the same order.
+"""Shares data and errors among the processes of a multi-host run. All must make the same calls, in the same order.
 
 The first process is the one whose `jax.process_index()` is 0. On a TPU pod the chips' places decide that, so it need
 not be the one that was given the id 0.

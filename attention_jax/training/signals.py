@@ -1,4 +1,4 @@
-"""Deferring Ctrl-C and SIGTERM until a run has saved a checkpoint."""
+"""Defers Ctrl-C, SIGTERM and a scheduler's warning until a run has saved a checkpoint."""
 
 import contextlib
 import itertools

@@ -12,7 +12,7 @@ from attention_jax import positions, scorers
 from attention_jax.sweeps import Run
 from experiments.ablations import costs, properties
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Factors, Lab, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, attention, levels, run_experiment
 from experiments.harness.table import Row
 
 
@@ -73,4 +73,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("ablations", experiment)
+    run_experiment("ablations", experiment)

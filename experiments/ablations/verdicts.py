@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Check, Finding, above, below, control, similar
+from experiments.harness.evidence import Check, Claim, above, below, control, similar
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -22,7 +22,7 @@ experiments in view.
 _SIMILAR = 2.0
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     return [
         _scorers(results),
         _ablations(results["grammar"], results["word_order"]),
@@ -33,7 +33,7 @@ def findings(results: Results) -> list[Finding]:
     ]
 
 
-def _scorers(results: Results) -> Finding:
+def _scorers(results: Results) -> Claim:
     costs = results["scorer_cost"]
     accepting = [row["scorer"] for row in results["sizes"].rows if row["accepts"]]
     runs = results["grammar"].among("attention", *costs.groups("name"))
@@ -68,10 +68,10 @@ def _scorers(results: Results) -> Finding:
         "that the others lack, and cosine scores lie within ±1, since no temperature is set."
     )
     published = "dot 18.6, general 17.3 and location 18.1 BLEU, on WMT14 en→de (Luong et al. 2015)."
-    return Finding(15, claim, panels, checks, text, table, published)
+    return Claim(15, claim, panels, checks, text, table, published)
 
 
-def _ablations(runs: Table, order: Table) -> Finding:
+def _ablations(runs: Table, order: Table) -> Claim:
     bleu = {name: x["bleu"] for name, x in runs.groups("attention").items()}
     blind = {
         "uniform": "A uniform average is",
@@ -107,10 +107,10 @@ def _ablations(runs: Table, order: Table) -> Finding:
         "Key-only scores give "
         "every step the same weights. The window is two tokens to each side of the output's position."
     )
-    return Finding(16, claim, panels, checks, text)
+    return Claim(16, claim, panels, checks, text)
 
 
-def _normalization(sizes: Table, runs: Table) -> Finding:
+def _normalization(sizes: Table, runs: Table) -> Claim:
     def drift(normalizer: str, mean: int) -> float:
         curve = sizes.where(normalizer=normalizer, value_mean=mean)["size"]
         return curve[-1] / curve[0]
@@ -133,10 +133,10 @@ def _normalization(sizes: Table, runs: Table) -> Finding:
         for mean, x in sizes.groups("value_mean").items()
     ]
     panels.append(dots(trained, "attention", "bleu", title="BLEU"))
-    return Finding(17, "Without normalization, the context's size drifts with length.", panels, checks, text)
+    return Claim(17, "Without normalization, the context's size drifts with length.", panels, checks, text)
 
 
-def _hard(gradients: Table, runs: Table) -> Finding:
+def _hard(gradients: Table, runs: Table) -> Claim:
     (hard,), (soft,) = (gradients.where(normalizer=name).rows for name in ("hardmax", "softmax"))
     checks = [
         Check(
@@ -154,10 +154,10 @@ def _hard(gradients: Table, runs: Table) -> Finding:
         dots(gradients, "normalizer", "query", title="Gradient norm at the queries"),
         dots(runs.among("attention", "scaled_dot", "hard", "straight-through"), "attention", "bleu", title="BLEU"),
     ]
-    return Finding(18, "Hard (argmax) attention passes no gradient to the scorer.", panels, checks, text)
+    return Claim(18, "Hard (argmax) attention passes no gradient to the scorer.", panels, checks, text)
 
 
-def _length(costs: Table) -> Finding:
+def _length(costs: Table) -> Claim:
     def power(name: str, column: str) -> float:
         """Fits the exponent over the three longest lengths, where fixed costs matter least."""
         rows = costs.where(name=name)
@@ -182,10 +182,10 @@ def _length(costs: Table) -> Finding:
     titles = {"milliseconds": "Milliseconds", "megabytes": "Megabytes", "rate": "GFLOP/s"}
     panels = [lines(rates, "length", y, "name", title=title, xscale="log", yscale="log") for y, title in titles.items()]
     claim = "Attention costs source × target length in time and memory, but runs in parallel where recurrence cannot."
-    return Finding(19, claim, panels, checks, text)
+    return Claim(19, claim, panels, checks, text)
 
 
-def _positions(runs: Table) -> Finding:
+def _positions(runs: Table) -> Claim:
     without = runs.where(positions="none")
     encoded = runs.where(positions="sinusoidal")
     checks = [
@@ -203,6 +203,6 @@ def _positions(runs: Table) -> Finding:
         dots(runs, "positions", "logit_change", title="Largest change in a logit on shuffling", xscale="log"),
         dots(runs, "positions", "bleu", title="BLEU"),
     ]
-    return Finding(
+    return Claim(
         20, "Without recurrence or position encodings, the model is blind to word order.", panels, checks, text
     )

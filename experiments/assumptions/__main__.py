@@ -11,7 +11,7 @@ from attention_jax import analysis, data, normalizers, probes
 from attention_jax.sweeps import Run
 from experiments.assumptions import lookup
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, attention, conduct, levels
+from experiments.harness.lab import Lab, attention, levels, run_experiment
 from experiments.harness.table import Row
 from experiments.maps import gold_links
 
@@ -93,4 +93,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("assumptions", experiment)
+    run_experiment("assumptions", experiment)

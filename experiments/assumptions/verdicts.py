@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Finding, above, below, control
+from experiments.harness.evidence import Claim, above, below, control
 from experiments.harness.plots import dots, heatmap, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -18,7 +18,7 @@ The recurrent models are two-way GRUs with Bahdanau's attention. The toy is one 
 """
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     return [
         _length_curve(results["lengths"]),
         _unnormalized({"Copying GRU": results["copying"], "Toy": results["lookup"]}),
@@ -28,7 +28,7 @@ def findings(results: Results) -> list[Finding]:
     ]
 
 
-def _length_curve(runs: Table) -> Finding:
+def _length_curve(runs: Table) -> Claim:
     fixed, attention = (x["bleu"] / x["bleu"][:, :1] for x in runs.groups("context").values())
     checks = {
         "It is level at first.": [
@@ -58,10 +58,10 @@ def _length_curve(runs: Table) -> Finding:
         )
     ]
     claim = "Without attention, BLEU is level up to some sentence length, and then falls steeply."
-    return Finding(26, claim, panels, checks, text, table)
+    return Claim(26, claim, panels, checks, text, table)
 
 
-def _unnormalized(models: dict[str, Table]) -> Finding:
+def _unnormalized(models: dict[str, Table]) -> Claim:
     fails = []
     is_the_cause = []
     for name, runs in models.items():
@@ -90,10 +90,10 @@ def _unnormalized(models: dict[str, Table]) -> Finding:
         )
         for name, runs in models.items()
     ]
-    return Finding(27, "An unnormalized model fails at lengths that it was not trained on.", panels, checks, text)
+    return Claim(27, "An unnormalized model fails at lengths that it was not trained on.", panels, checks, text)
 
 
-def _signs(texts: dict[str, Table]) -> Finding:
+def _signs(texts: dict[str, Table]) -> Claim:
     checks = []
     for name, runs in texts.items():
         softmax, signed = runs.groups("weights").values()
@@ -110,10 +110,10 @@ def _signs(texts: dict[str, Table]) -> Finding:
         "`configs/grammar_transformer.toml` and `configs/multi30k_tiny.toml`."
     )
     panels = [dots(runs, "weights", "loss", title=name, xlabel="Test loss") for name, runs in texts.items()]
-    return Finding(28, "Weights must not be negative.", panels, checks, text)
+    return Claim(28, "Weights must not be negative.", panels, checks, text)
 
 
-def _reinforce(runs: Table) -> Finding:
+def _reinforce(runs: Table) -> Claim:
     soft, hard = runs.groups("estimator").values()
 
     def log_steps_to_learn(runs: Table) -> np.ndarray:
@@ -141,10 +141,10 @@ def _reinforce(runs: Table) -> Finding:
         lines(runs.unfold("steps", "accuracy"), "steps", "accuracy", "estimator", title="Accuracy", xlim=(0, 500))
     ]
     claim = "Hard attention can be trained with REINFORCE, but with more variance and more slowly than soft attention."
-    return Finding(29, claim, panels, checks, text)
+    return Claim(29, claim, panels, checks, text)
 
 
-def _alignment(runs: Table) -> Finding:
+def _alignment(runs: Table) -> Claim:
     tasks = runs.groups("task")
     checks = [
         below(
@@ -164,4 +164,4 @@ def _alignment(runs: Table) -> Finding:
         for task, x in tasks.items()
     ]
     claim = "Alignment is not built in: one model learns a diagonal to copy, and an anti-diagonal to reverse."
-    return Finding(30, claim, panels, checks, text)
+    return Claim(30, claim, panels, checks, text)

@@ -15,7 +15,7 @@ from attention_jax import runtime
 from attention_jax.data.batches import Batcher, Cursor
 from attention_jax.training import Config, load_config
 from attention_jax.training.learner import Devices, Learner
-from attention_jax.training.tasks.translation import Translation
+from attention_jax.training.tasks.translation import TranslationTask
 from experiments.benchmarks import torch_peers
 from experiments.harness import corpora
 from experiments.harness.launch import SMOKE, launch
@@ -64,7 +64,7 @@ def our_contestant(learner: Learner, batcher: Batcher, *, probed: bool) -> Calla
 
 def contestants_for(config: Config) -> dict[str, Callable[[], int]]:
     """Returns functions that each take a few steps and return the number of real target tokens."""
-    task = Translation(config)
+    task = TranslationTask(config)
     split = task.corpus.train
     tokenizer = task.learn_vocabulary()
     batcher, _ = task.batches(tokenizer)

@@ -14,7 +14,7 @@ from attention_jax.nn import Sequences
 from attention_jax.sweeps import Run
 from experiments.harness import corpora, measures
 from experiments.harness.corpora import JOINED
-from experiments.harness.lab import Lab, conduct, levels
+from experiments.harness.lab import Lab, levels, run_experiment
 from experiments.harness.table import Row
 
 # The encoder reads one way, since reversing the source would make no difference to one that reads both ways.
@@ -128,4 +128,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("bottleneck", experiment)
+    run_experiment("bottleneck", experiment)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.harness.evidence import Check, Finding, above, below, control
+from experiments.harness.evidence import Check, Claim, above, below, control
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -28,7 +28,7 @@ ATTENTION = "attention"
 _TASKS = {"copy": "Copy", "grammar": "Generated grammar", "multi30k": "Joined Multi30k"}
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     tasks = {title: results[part] for part, title in _TASKS.items()}
     largest = {title: runs.where(state_size=runs["state_size"].max()) for title, runs in tasks.items()}
     return [_length(tasks, largest), _reversal(largest), _two_failures(results), _cells(results["cells"])]
@@ -40,7 +40,7 @@ def _bleu_retained(runs: Table) -> np.ndarray:
     return long / np.where(short < 1, np.nan, short)
 
 
-def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
+def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Claim:
     degrades = []
     does_not = []
     for task, runs in largest.items():
@@ -65,7 +65,7 @@ def _length(tasks: dict[str, Table], largest: dict[str, Table]) -> Finding:
     ]
     claim = "A fixed context vector degrades as sentences grow, and with rare words; attention does not."
     published = "17.82 BLEU without attention and 26.75 with it, on WMT14 en→fr (Bahdanau et al. 2015)."
-    return Finding(11, claim, panels, checks, text, table, published)
+    return Claim(11, claim, panels, checks, text, table, published)
 
 
 def _rare_words(runs: Table) -> tuple[list[Check], str]:
@@ -82,7 +82,7 @@ def _rare_words(runs: Table) -> tuple[list[Check], str]:
     return [control(learned), *checks], "A word is rare if the training sentences have it at most 30 times."
 
 
-def _reversal(largest: dict[str, Table]) -> Finding:
+def _reversal(largest: dict[str, Table]) -> Claim:
     helps = []
     early_most = []
     panels = []
@@ -97,10 +97,10 @@ def _reversal(largest: dict[str, Table]) -> Finding:
     text = "These are the first and last three tokens of the long sentences, each given the true tokens before it."
     claim = "Reversing the source helps the fixed-vector model, early output words most."
     checks = {"It helps.": helps, "It helps early words most.": early_most}
-    return Finding(12, claim, panels, checks, text, published="25.9 → 30.6 BLEU (Sutskever et al. 2014).")
+    return Claim(12, claim, panels, checks, text, published="25.9 → 30.6 BLEU (Sutskever et al. 2014).")
 
 
-def _two_failures(results: Results) -> Finding:
+def _two_failures(results: Results) -> Claim:
     copy = results["copy"]
     names = {"gru": FIXED, f"gru, {REVERSED}": REVERSED, f"gru, {ATTENTION}": ATTENTION}
     small, large = (copy.where(state_size=size) for size in (copy["state_size"].min(), copy["state_size"].max()))
@@ -144,10 +144,10 @@ def _two_failures(results: Results) -> Finding:
     text = (
         "The task is copying. The gradient is that of the first output's loss, at initialization, with a state of 64."
     )
-    return Finding(13, claim, panels, checks, text)
+    return Claim(13, claim, panels, checks, text)
 
 
-def _cells(runs: Table) -> Finding:
+def _cells(runs: Table) -> Claim:
     cells = runs.among("cell", "plain", "lstm", "gru")
     checks = {}
     panels = []
@@ -165,4 +165,4 @@ def _cells(runs: Table) -> Finding:
         "when a fixed-vector model copies the longest sources. The LSTM's forget gate starts with a bias of 1, and the "
         "GRU's gates with none."
     )
-    return Finding(14, "A gated cell carries gradient further than a plain recurrent one.", panels, checks, text)
+    return Claim(14, "A gated cell carries gradient further than a plain recurrent one.", panels, checks, text)

@@ -1,4 +1,4 @@
-"""The text that scripts train and report on."""
+"""Reads and joins the sentence pairs that the experiments train and report on."""
 
 import dataclasses
 import functools

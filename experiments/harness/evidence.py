@@ -31,12 +31,12 @@ class Part(NamedTuple):
     verdict: str
 
 
-class Finding(NamedTuple):
-    """One section of a findings page.
+class Claim(NamedTuple):
+    """A claim or a question with its evidence, which makes one section of a findings page.
 
     Attributes:
         name: A claim's number, or a word. It names the section and its picture.
-        claim: The claim or question.
+        statement: The claim or question.
         panels: The parts of the picture, each of which draws on one `Axes`.
         checks: The claim's predictions, which decide the verdict. A compound claim has {statement: its predictions}.
         text: Remarks on the measurements.
@@ -46,7 +46,7 @@ class Finding(NamedTuple):
     """
 
     name: int | str
-    claim: str
+    statement: str
     panels: Sequence[Callable[[Any], None]]
     checks: Sequence[Check] | Mapping[str, Sequence[Check]] = ()
     text: str = ""
@@ -62,7 +62,7 @@ class Finding(NamedTuple):
     def parts(self) -> list[Part]:
         label = self.heading.removeprefix("Claim ")
         if not isinstance(self.checks, Mapping):
-            return [Part(label, "", self.claim, self.checks, self.given_verdict or judge(self.checks))]
+            return [Part(label, "", self.statement, self.checks, self.given_verdict or judge(self.checks))]
         return [
             Part(f"{label} ({letter})", letter, statement, checks, judge(checks))
             for letter, (statement, checks) in zip(string.ascii_lowercase, self.checks.items(), strict=False)

@@ -1,4 +1,4 @@
-"""How an experiment trains and measures. `attention_jax.sweeps` keeps the runs, so that none is trained twice."""
+"""Runs an experiment and collects its rows. All training goes through `attention_jax.sweeps`, which keeps the runs."""
 
 import hashlib
 import inspect
@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,19 +72,16 @@ class Lab:
         """
         if not self._is_wanted(part):
             return
-        cells = []
-        for levels in itertools.product(*(factor.items() for factor in factors.values())):
-            merged = dict(settings or {}) | {key: x for _, changes in levels for key, x in changes.items()}
-            cells.append(
-                (dict(zip(factors, (level for level, _ in levels), strict=True)), self._config(recipe, merged))
-            )
+        settings = dict(settings or {})
+        # Each arm is a sweep of its own, since each may need other rates.
+        arms = [(labels, self._config(recipe, settings | own)) for labels, own in _arms(factors)]
         if self.smoke:
-            text = {key: x for key, x in (settings or {}).items() if key.startswith("data.")}
-            cells = [(cells[0][0], self._config(recipe, text))]
+            text = {key: x for key, x in settings.items() if key.startswith("data.")}
+            arms = [(arms[0][0], self._config(recipe, text))]
         rows = []
         seconds = 0.0
-        for number, (labels, config) in enumerate(cells, 1):
-            print(f"{self.name}, {part}: {number} of {len(cells)}, {labels}", file=sys.stderr, flush=True)
+        for number, (labels, config) in enumerate(arms, 1):
+            print(f"{self.name}, {part}: {number} of {len(arms)}, {labels}", file=sys.stderr, flush=True)
             kept = list(rates or [config.training.learning_rate])
             if choose_rate and len(kept) > 1:
                 losses, tuning_seconds = ({kept[0]: 0.0}, 0.0) if self.smoke else self._search(config, kept)
@@ -191,7 +188,7 @@ class Lab:
         self._parts["about"].append(about)
 
 
-def conduct(name: str, experiment: Callable[[Lab], None], *, parts_stand_alone: bool = False) -> None:
+def run_experiment(name: str, experiment: Callable[[Lab], None], *, parts_stand_alone: bool = False) -> None:
     """Runs an experiment as a script: parses the flags, measures, and writes WORKDIR/NAME.json and WORKDIR/NAME.md.
 
     With --only there is no page, unless each part can be judged without the others.
@@ -217,6 +214,13 @@ def levels(key: str, *values: Any) -> dict[Any, Settings]:
 def attention(**settings: Any) -> dict[str, Any]:
     """Returns these settings under their full keys, which start with "model.attention."."""
     return {f"model.attention.{key}": value for key, value in settings.items()}
+
+
+def _arms(factors: Factors) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Yields the labels and the settings of each combination of levels."""
+    for chosen in itertools.product(*factors.values()):
+        labels = dict(zip(factors, chosen, strict=True))
+        yield labels, {key: x for name, level in labels.items() for key, x in factors[name][level].items()}
 
 
 def _row(run: Row, measured: Sequence[str]) -> Row:

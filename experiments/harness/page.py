@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from experiments.harness import plots
-from experiments.harness.evidence import VERDICTS, Finding
+from experiments.harness.evidence import VERDICTS, Claim
 from experiments.harness.result_files import read_results
 from experiments.harness.table import Results
 
@@ -24,7 +24,7 @@ class Chapter(NamedTuple):
     summary: str
     method: str
     provenance: str
-    findings: Sequence[Finding]
+    findings: Sequence[Claim]
 
 
 def read_chapter(name: str, path: Path) -> Chapter:

@@ -1,4 +1,4 @@
-"""Training one bare attention layer, with nothing around it that could learn in its place."""
+"""Trains one bare attention layer for the toy tasks, with nothing around it that could learn in its place."""
 
 from collections.abc import Callable
 

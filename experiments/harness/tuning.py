@@ -1,4 +1,4 @@
-"""Choosing a learning rate, from a grid that grows until the best rate has a worse one on each side."""
+"""Chooses a learning rate, from a grid that grows until the best rate has a worse one on each side."""
 
 from collections.abc import Callable, Sequence
 

@@ -10,7 +10,7 @@ from attention_jax.decoding import Translator
 from attention_jax.sweeps import Run
 from experiments.harness import corpora, measures
 from experiments.harness.corpora import GPT2, T5, T5_PREFIX
-from experiments.harness.lab import Lab, attention, conduct
+from experiments.harness.lab import Lab, attention, run_experiment
 from experiments.harness.table import Row
 from experiments.maps import faithfulness, gold_links, idling, sinks
 
@@ -75,4 +75,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("maps", experiment)
+    run_experiment("maps", experiment)

@@ -1,6 +1,6 @@
 """The verdicts on claims 21 to 25."""
 
-from experiments.harness.evidence import Check, Finding, above, below, control
+from experiments.harness.evidence import Check, Claim, above, below, control
 from experiments.harness.plots import dots, heatmap, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -22,7 +22,7 @@ written with results of these experiments in view.
 _SINK_THRESHOLD = 0.25
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     explained = _by_model({"t5-small": results["t5_faithfulness"], "Our en→fr model": results["faithfulness"]})
     return [
         _alignment(results),
@@ -37,7 +37,7 @@ def _by_model(tables: dict[str, Table]) -> Table:
     return Table([row | {"model": model} for model, table in tables.items() for row in table.rows])
 
 
-def _alignment(results: Results) -> Finding:
+def _alignment(results: Results) -> Claim:
     parts = {"t5-small, Hansards": "t5_alignment", "Our grammar model": "alignment"}
     scored = _by_model({model: results[part] for model, part in parts.items() if part in results})
     checks = [
@@ -71,12 +71,12 @@ def _alignment(results: Results) -> Finding:
     published = (
         "an AER of 10.5% for fast_align and 5.9% for Mgiza, on all 447 sentences (github.com/neulab/awesome-align)."
     )
-    return Finding(
+    return Claim(
         21, "In translation, content words attend to their counterparts.", panels, checks, text, table, published
     )
 
 
-def _sinks(results: Results) -> Finding:
+def _sinks(results: Results) -> Claim:
     pretrained = results["pretrained_sinks"].derive(model=lambda row: row["model"].split("/")[-1])
     models = _by_model(pretrained.groups("model") | {"Our en→fr model": results["sinks"].where(normalizer="softmax")})
     on_first = results["first_token"]["mass"].mean()
@@ -115,10 +115,10 @@ def _sinks(results: Results) -> Finding:
     ]
     claim = "Much of the mass parks on a meaningless token, for function words above all."
     text = "The sinks are the task prefix, the final full stop and the end token together, over 200 sentences."
-    return Finding(22, claim, panels, checks, text, table)
+    return Claim(22, claim, panels, checks, text, table)
 
 
-def _sum_to_one(runs: Table, toy: Table) -> Finding:
+def _sum_to_one(runs: Table, toy: Table) -> Claim:
     def halving_checks(model: str, arms: Table, column: str, what: str) -> list[Check]:
         """Checks that each other normalizer halves softmax's figure, if softmax has a sink."""
         others = arms.groups("normalizer")
@@ -162,10 +162,10 @@ def _sum_to_one(runs: Table, toy: Table) -> Finding:
         dots(toy, "normalizer", "sink", title="Toy: idle queries' weight on the empty token", xlim=(0, 1)),
         dots(runs, "normalizer", "share", title="En→fr: the sinks' share of the median row", xlim=(0, 1)),
     ]
-    return Finding(23, "Sinks arise because the weights must sum to one.", panels, checks, text, table)
+    return Claim(23, "Sinks arise because the weights must sum to one.", panels, checks, text, table)
 
 
-def _other_weights(models: Table) -> Finding:
+def _other_weights(models: Table) -> Claim:
     checks = {}
     for model, x in models.groups("model").items():
         found = above(
@@ -187,10 +187,10 @@ def _other_weights(models: Table) -> Finding:
     )
     panels = [dots(models, "model", "divergence", title="Divergence of the weights found, nats", xlim=(0, 0.7))]
     published = "claimed by Jain and Wallace (2019), and disputed by Wiegreffe and Pinter (2019)."
-    return Finding(24, "Very different weights can give the same prediction.", panels, checks, text, table, published)
+    return Claim(24, "Very different weights can give the same prediction.", panels, checks, text, table, published)
 
 
-def _importance(models: Table) -> Finding:
+def _importance(models: Table) -> Claim:
     measures = {"gradient_correlation": "the gradient", "leave_one_out_correlation": "leaving a token out"}
     checks = {
         f"{model}: they do not.": [
@@ -210,4 +210,4 @@ def _importance(models: Table) -> Finding:
     panels = [
         dots(models, "model", column, title=f"τ with {name}", xlim=(-0.2, 1)) for column, name in measures.items()
     ]
-    return Finding(25, "One layer's weights do not say how much the output depends on a token.", panels, checks, text)
+    return Claim(25, "One layer's weights do not say how much the output depends on a token.", panels, checks, text)

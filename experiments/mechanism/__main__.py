@@ -2,7 +2,7 @@
 
 from attention_jax.sweeps import Run
 from experiments.harness import measures
-from experiments.harness.lab import Lab, conduct
+from experiments.harness.lab import Lab, run_experiment
 from experiments.harness.table import Row
 from experiments.mechanism.arms import arms
 
@@ -29,4 +29,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("mechanism", experiment, parts_stand_alone=True)
+    run_experiment("mechanism", experiment, parts_stand_alone=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from experiments.harness.evidence import Check, Finding, above, below, control
+from experiments.harness.evidence import Check, Claim, above, below, control
 from experiments.harness.plots import Panel, dots
 from experiments.harness.table import Results, Table, spread
 
@@ -30,12 +30,12 @@ _ENOUGH = 0.75
 Settings = Mapping[str, Table]
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     settings = {title: results[part] for part, title in _SETTINGS.items() if part in results}
     return [_start_and_steps(settings), _backward_pass(settings), _gradient_size(settings), _saturation(settings)]
 
 
-def _start_and_steps(settings: Settings) -> Finding:
+def _start_and_steps(settings: Settings) -> Claim:
     checks: dict[str, list[Check]] = {}
     for optimizer in ("Adam", "SGD"):
         if own := {title: runs for title, runs in settings.items() if title.endswith(optimizer)}:
@@ -56,10 +56,10 @@ def _start_and_steps(settings: Settings) -> Finding:
         "needed, and the other two show what each half is worth."
     )
     arms = ("small start", "small steps", "small start and steps")
-    return Finding("start_and_steps", claim, _panels(settings, *arms), checks, text, _table(settings, *arms))
+    return Claim("start_and_steps", claim, _panels(settings, *arms), checks, text, _table(settings, *arms))
 
 
-def _backward_pass(settings: Settings) -> Finding:
+def _backward_pass(settings: Settings) -> Claim:
     checks = {
         "The scaled Jacobian mends the unscaled model.": _each(settings, _mends, "scaled Jacobian"),
         "The unscaled Jacobian ruins the scaled model.": _each(settings, _ruins, "unscaled Jacobian"),
@@ -77,20 +77,20 @@ def _backward_pass(settings: Settings) -> Finding:
         "number for each row. That error has the same mean square, but no bias, and it starves no row."
     )
     arms = [arm for x in ("scaled Jacobian", "unscaled Jacobian", "starved rows") for arm in (x, f"noise of {x}")]
-    return Finding("backward_pass", claim, _panels(settings, *arms), checks, text, _table(settings, *arms))
+    return Claim("backward_pass", claim, _panels(settings, *arms), checks, text, _table(settings, *arms))
 
 
-def _gradient_size(settings: Settings) -> Finding:
+def _gradient_size(settings: Settings) -> Claim:
     checks = {
         "Dividing the gradient at the logits by √d mends it.": _each(settings, _mends, "small gradient"),
         "Turning clipping off mends it.": _each(settings, _mends, "no clipping"),
     }
     claim = "The unscaled model's gradient is too large, or clipping it starves the other parameters."
     arms = ("small gradient", "no clipping")
-    return Finding("gradient_size", claim, _panels(settings, *arms), checks, table=_table(settings, *arms))
+    return Claim("gradient_size", claim, _panels(settings, *arms), checks, table=_table(settings, *arms))
 
 
-def _saturation(settings: Settings) -> Finding:
+def _saturation(settings: Settings) -> Claim:
     checks = []
     for title, runs in settings.items():
         saturated = runs.where(arm="small start")["first_saturated"]
@@ -116,7 +116,7 @@ def _saturation(settings: Settings) -> Finding:
         for title, runs in settings.items()
     ]
     claim = "Saturation at initialization predicts the harm: a model that starts without it trains well."
-    return Finding("saturation", claim, panels, checks, text, table)
+    return Claim("saturation", claim, panels, checks, text, table)
 
 
 def _each(settings: Settings, predict: Callable[[str, Table, str], Check], arm: str) -> list[Check]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from attention_jax.sweeps import Run
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Lab, attention, conduct
+from experiments.harness.lab import Lab, attention, run_experiment
 from experiments.harness.table import Row
 from experiments.published import heads, max_retrieval, random_rows
 
@@ -46,4 +46,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("published", experiment, parts_stand_alone=True)
+    run_experiment("published", experiment, parts_stand_alone=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Check, Finding, above, below, control, similar
+from experiments.harness.evidence import Check, Claim, above, below, control, similar
 from experiments.harness.plots import dots, heatmap, lines
 from experiments.harness.table import Results, Table, spread
 from experiments.remedies.verdicts import sensitivity
@@ -21,7 +21,7 @@ GPT-2's heads and for instability, earlier measurements were in view.
 """
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     judges = {
         "condensation": _condensation,
         "instability": _instability,
@@ -34,7 +34,7 @@ def findings(results: Results) -> list[Finding]:
     return [judge(results[part]) for part, judge in judges.items() if part in results]
 
 
-def _condensation(rows: Table) -> Finding:
+def _condensation(rows: Table) -> Claim:
     rows = rows.derive(limit=lambda row: max(1 - 1 / row["ratio"], 0))
     longest = rows.where(length=rows["length"].max())
     checks = []
@@ -64,10 +64,10 @@ def _condensation(rows: Table) -> Finding:
     )
     text = "Queries and keys are Gaussian, of size 128. The predictions are for 65,536 keys."
     published = "Σp² is 0 below β_c, and 1 - β_c / β above it (Giorlandino and Goldt 2025)."
-    return Finding("condensation", claim, panels, checks, text, table, published)
+    return Claim("condensation", claim, panels, checks, text, table, published)
 
 
-def _instability(runs: Table) -> Finding:
+def _instability(runs: Table) -> Claim:
     plain, normed = runs.groups("norm").values()
     top = runs["rate"].max()
     plain_top, normed_top = (x.where(rate=top) for x in (plain, normed))
@@ -93,10 +93,10 @@ def _instability(runs: Table) -> Finding:
         "without QK-norm, models of every size diverge at the high rates of this range, as their logits pass 10⁴; with "
         "it they train at 0.3 (Wortsman et al. 2023)."
     )
-    return Finding("instability", claim, panels, checks, text, table, published)
+    return Claim("instability", claim, panels, checks, text, table, published)
 
 
-def _dispersion(runs: Table) -> Finding:
+def _dispersion(runs: Table) -> Claim:
     published = {16: 0.99, 1024: 0.538, 16_384: 0.12}
     checks = [
         control(above("It is right on over 90% of the sets of 16", runs.where(items=16)["accuracy"], 0.9, ".1%")),
@@ -117,10 +117,10 @@ def _dispersion(runs: Table) -> Finding:
         "0.001 on the squared parameters. It must name the class of the item with the highest priority. A guess is "
         "right 10% of the time."
     )
-    return Finding("dispersion", claim, panels, checks, text, table, "the table's first row (Veličković et al. 2024).")
+    return Claim("dispersion", claim, panels, checks, text, table, "the table's first row (Veličković et al. 2024).")
 
 
-def _fading(rows: Table) -> Finding:
+def _fading(rows: Table) -> Claim:
     plain, scalable = (x["largest"] for x in rows.groups("normalizer").values())
     checks = [
         below("Among 100,000 keys, softmax's largest weight is under 0.01", plain[-1], 0.01, ".4f"),
@@ -133,10 +133,10 @@ def _fading(rows: Table) -> Finding:
         "with a smaller lead, scalable softmax fades too."
     )
     published = "softmax's largest weight tends to 0 with n, and scalable softmax's stays near 1 (Nakanishi 2025)."
-    return Finding("fading", claim, panels, checks, text, published=published)
+    return Claim("fading", claim, panels, checks, text, published=published)
 
 
-def _sinks(rows: Table) -> Finding:
+def _sinks(rows: Table) -> Claim:
     rows = rows.derive(model=lambda row: row["model"].split("/")[-1])
     checks = {
         f"{name} has them.": [above("Over 10% of its heads put over 0.3 on the first token", own["share"], 0.1, ".0%")]
@@ -147,10 +147,10 @@ def _sinks(rows: Table) -> Finding:
     claim = "Even small language models have sinks on the first token."
     text = "The weight is the mean over all queries of a passage of 64 tokens. The spread is over 3 sets of 8."
     published = "77.0% of the heads of GPT-2 XL, and 92.5% of those of Llama 2 7B (Gu et al. 2024)."
-    return Finding("sinks", claim, panels, checks, text, published=published)
+    return Claim("sinks", claim, panels, checks, text, published=published)
 
 
-def _induction(rows: Table) -> Finding:
+def _induction(rows: Table) -> Claim:
     def ranks_within(name: str, layer: int, head: int, places: int) -> Check:
         scores = rows[name]
         ranks = [int((text >= text[layer, head]).sum()) for text in scores]
@@ -171,10 +171,10 @@ def _induction(rows: Table) -> Finding:
     claim = "In GPT-2, heads 5.5 and 6.9 are induction heads, and 4.11 attends to the previous token."
     text = "These are the scores of `attention-jax probe`, for all 144 heads, on three texts."
     published = "Wang et al. (2022) name these heads, and Olsson et al. (2022) define the score."
-    return Finding("induction", claim, panels, checks, text, published=published)
+    return Claim("induction", claim, panels, checks, text, published=published)
 
 
-def _removal(rows: Table) -> Finding:
+def _removal(rows: Table) -> Claim:
     changes = rows["change"]
     small = int(np.sum(abs(changes) < 0.02))
     checks = [
@@ -191,6 +191,6 @@ def _removal(rows: Table) -> Finding:
     )
     panels = [dots(rows, "layer", "change", title="Change in the loss, a dot for each head", ylabel="Layer")]
     published = "8 of the 96 heads of a translation model's encoder change its BLEU significantly (Michel et al. 2019)."
-    return Finding(
+    return Claim(
         "removal", "Most heads can be removed one at a time, at little cost.", panels, checks, text, published=published
     )

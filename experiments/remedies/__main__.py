@@ -4,7 +4,7 @@ import numpy as np
 
 from attention_jax.sweeps import Run
 from experiments.harness import measures
-from experiments.harness.lab import Lab, attention, conduct
+from experiments.harness.lab import Lab, attention, run_experiment
 from experiments.harness.table import Row
 
 # The range of Wortsman et al. (2023).
@@ -51,4 +51,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("remedies", experiment)
+    run_experiment("remedies", experiment)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from experiments.harness.evidence import Finding
+from experiments.harness.evidence import Claim
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Table, spread
 
@@ -21,7 +21,7 @@ scalable softmax's s are learned.
 _USUAL = "1/√d"
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     return [_sensitivity(results["rates"]), _without_scale(results["unscaled"])]
 
 
@@ -30,7 +30,7 @@ def sensitivity(runs: Table) -> float:
     return float(runs["loss"].mean() - runs["loss"].min())
 
 
-def _sensitivity(runs: Table) -> Finding:
+def _sensitivity(runs: Table) -> Claim:
     remedies = runs.groups("remedy")
     rates = list(runs.groups("rate"))
     scores = Table(
@@ -71,7 +71,7 @@ def _sensitivity(runs: Table) -> Finding:
         for family in families
     ]
     answer = f"the mean loss over the rates is least with {_best(runs)}"
-    return Finding(
+    return Claim(
         "sensitivity",
         "Which remedy bears a wrong learning rate best?",
         panels,
@@ -81,7 +81,7 @@ def _sensitivity(runs: Table) -> Finding:
     )
 
 
-def _without_scale(runs: Table) -> Finding:
+def _without_scale(runs: Table) -> Claim:
     table = [["Remedy", "Rate", "Loss", "Largest logit", "Entropy"]]
     for remedy, x in runs.groups("remedy").items():
         table.append([remedy, f"{x['rate'][0]:g}", spread(x["loss"], ".2f"), *_attention(x)])
@@ -94,7 +94,7 @@ def _without_scale(runs: Table) -> Finding:
     usual = runs.where(remedy=_USUAL)["loss"].mean()
     as_good = [name for name, x in runs.groups("remedy").items() if name != _USUAL and x["loss"].mean() <= usual]
     answer = f"the mean loss is as low with {' and with '.join(as_good) or 'none'}"
-    return Finding(
+    return Claim(
         "in_place_of_the_scale", "Can a remedy stand in for 1/√d?", panels, text=text, table=table, given_verdict=answer
     )
 

@@ -7,7 +7,7 @@ from attention_jax import probes, studies
 from attention_jax.decoding import Translator
 from attention_jax.sweeps import Run
 from experiments.harness import corpora, measures
-from experiments.harness.lab import Factors, Lab, attention, conduct, levels
+from experiments.harness.lab import Factors, Lab, attention, levels, run_experiment
 from experiments.harness.table import Row
 from experiments.scaling import retrieval
 
@@ -93,4 +93,4 @@ def experiment(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    conduct("scaling", experiment)
+    run_experiment("scaling", experiment)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from experiments.harness.evidence import VERDICTS, Finding, above, below, control, exceeds
+from experiments.harness.evidence import VERDICTS, Claim, above, below, control, exceeds
 from experiments.harness.plots import dots, lines
 from experiments.harness.table import Results, Row, Table, spread
 
@@ -39,7 +39,7 @@ _REMARKS = {
 }
 
 
-def findings(results: Results) -> list[Finding]:
+def findings(results: Results) -> list[Claim]:
     grid = Table([row | {"optimizer": name} for part, name in _OPTIMIZERS.items() for row in results[part].rows])
     return [
         *_at_initialization(results["initialization"]),
@@ -50,7 +50,7 @@ def findings(results: Results) -> list[Finding]:
     ]
 
 
-def _at_initialization(studies: Table) -> Iterator[Finding]:
+def _at_initialization(studies: Table) -> Iterator[Claim]:
     study = studies.rows[0]
     worked = study["worked"]
     arms = Table(
@@ -85,7 +85,7 @@ def _at_initialization(studies: Table) -> Iterator[Finding]:
         verdict = verdicts.pop().removesuffix(" with conditions") if len(verdicts) == 1 else VERDICTS[-1]
         text = _REMARKS.get(number, "") if number in tables else claim["measured"]
         statement = claim["claim"].replace("keys, scaled attention", "keys, the median scaled row")
-        yield Finding(number, statement, drawn, text=text, table=tables.get(number, ()), given_verdict=verdict)
+        yield Claim(number, statement, drawn, text=text, table=tables.get(number, ()), given_verdict=verdict)
 
 
 def _by_head_size(arms: Table, columns: dict[str, tuple[str, str]]) -> list[list[str]]:
@@ -107,7 +107,7 @@ def _gradient_ratios(arms: Table) -> list[list[str]]:
     ]
 
 
-def _stall(results: Results) -> Finding:
+def _stall(results: Results) -> Claim:
     runs = results["translation"]
     toy = results["retrieval"]
     unscaled = runs.where(scale="unscaled")
@@ -148,10 +148,10 @@ def _stall(results: Results) -> Finding:
         dots(toy, "scale", "accuracy", title="The toy's accuracy"),
         dots(longer, "scale", "loss", title="Test loss on the grammar after 3,000 steps"),
     ]
-    return Finding(8, "Unscaled, training stalls though outputs look normal.", panels, checks, text)
+    return Claim(8, "Unscaled, training stalls though outputs look normal.", panels, checks, text)
 
 
-def _onset(grid: Table) -> Finding:
+def _onset(grid: Table) -> Claim:
     cells = [
         _harm(arms) | {"model": model, "head_size": size}
         for model, runs in grid.groups("model").items()
@@ -176,7 +176,7 @@ def _onset(grid: Table) -> Finding:
         for model, runs in grid.groups("model").items()
     ]
     claim = "At which head sizes does removing the scale hurt?"
-    return Finding("where_it_hurts", claim, panels, text=text, table=table, given_verdict=answer)
+    return Claim("where_it_hurts", claim, panels, text=text, table=table, given_verdict=answer)
 
 
 def _harm(arms: Table) -> Row:
@@ -192,7 +192,7 @@ def _harm(arms: Table) -> Row:
     }
 
 
-def _growth(runs: Table) -> Finding:
+def _growth(runs: Table) -> Claim:
     checks = [
         below(
             "At the first step, under 1% of rows are saturated",
@@ -218,12 +218,10 @@ def _growth(runs: Table) -> Finding:
     curves = runs.unfold("steps", *titles)
     panels = [lines(curves, "steps", name, "optimizer", title=title) for name, title in titles.items()]
     claim = "With the scale, entropy is high at step 0 and falls as the norms of W_Q and W_K rise."
-    return Finding(
-        9, claim, panels, checks, "These are means over the layers of the grid's 2+2 model with head size 64."
-    )
+    return Claim(9, claim, panels, checks, "These are means over the layers of the grid's 2+2 model with head size 64.")
 
 
-def _trained_variance(runs: Table, t5: Table) -> Finding:
+def _trained_variance(runs: Table, t5: Table) -> Claim:
     scaled, unscaled = (runs.where(head_size=64, scale=scale)["logit_std_curve"] for scale in ("scaled", "unscaled"))
     kinds = t5.derive(kind=lambda row: "cross" if "cross" in row["site"] else row["site"].split(".")[0])
     cross = kinds.where(kind="cross")
@@ -251,6 +249,4 @@ def _trained_variance(runs: Table, t5: Table) -> Finding:
         lines(curves, "steps", "logit_std_curve", "scale", title="Spread of our logits, d = 64", yscale="log"),
         dots(kinds, "kind", "logit_std", title="Spread of t5-small's logits, a dot for each layer"),
     ]
-    return Finding(
-        10, "The variance argument describes initialization only, not a trained model.", panels, checks, text
-    )
+    return Claim(10, "The variance argument describes initialization only, not a trained model.", panels, checks, text)

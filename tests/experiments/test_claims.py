@@ -18,7 +18,7 @@ from attention_jax.jacobian import softmax_vjp
 from attention_jax.training import read_metrics
 from experiments import findings
 from experiments.harness import corpora, measures, page, result_files, tuning
-from experiments.harness.evidence import Check, Finding, control, exceeds, similar
+from experiments.harness.evidence import Check, Claim, control, exceeds, similar
 from experiments.harness.lab import Lab
 from experiments.harness.table import Table, spread
 from experiments.maps.words import word_class, word_of_each
@@ -198,12 +198,12 @@ def test_a_sample_without_a_spread_is_compared_as_it_stands(sample, outcome):
     ],
 )
 def test_verdicts(outcomes, verdict):
-    assert Finding(1, "", [], [Check("", "", passed) for passed in outcomes]).parts[0].verdict == verdict
+    assert Claim(1, "", [], [Check("", "", passed) for passed in outcomes]).parts[0].verdict == verdict
 
 
 def test_each_part_of_a_claim_has_its_own_verdict_and_needs_its_controls():
     yes, no = (Check("", "", passed) for passed in (True, False))
-    parts = Finding(1, "", [], {"a": [control(yes), no], "b": [control(no), yes], "c": [control(yes), yes]}).parts
+    parts = Claim(1, "", [], {"a": [control(yes), no], "b": [control(no), yes], "c": [control(yes), yes]}).parts
     assert [(x.label, x.verdict) for x in parts] == [("1 (a)", "fails"), ("1 (b)", "not resolved"), ("1 (c)", "holds")]
 
 

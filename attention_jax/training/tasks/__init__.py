@@ -1,11 +1,41 @@
-"""What a model learns from its data. The loop, the command and the studies know a task only by `Task`."""
+"""The tasks that a model can be trained on. The loop, the command and the studies know each only as a `Task`."""
 
+from typing import Any, Protocol
+
+from attention_jax._io.vocabularies import Vocabulary
 from attention_jax.config.schema import Config
-from attention_jax.training.tasks.language_modeling import LanguageModeling
-from attention_jax.training.tasks.task import Task
-from attention_jax.training.tasks.translation import Translation
+from attention_jax.data.batches import Batches
+from attention_jax.data.corpus import Identified
+from attention_jax.decoding import Translator
+from attention_jax.training.tasks.language_modeling import LanguageModelingTask
+from attention_jax.training.tasks.translation import TranslationTask
+
+
+class Task(Protocol):
+    """A corpus that has been read, and how to make tokens, batches and scores of it."""
+
+    @property
+    def name(self) -> str:
+        """What results call this kind of task."""
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        """The keys of `scores` that measure quality."""
+
+    @property
+    def corpus(self) -> Identified:
+        """What a work directory records of the data."""
+
+    def learn_vocabulary(self) -> Vocabulary:
+        """Learns the tokens from the training split."""
+
+    def batches(self, tokenizer: Any) -> tuple[Batches, Batches]:
+        """Returns the training and the validation batches, given the vocabulary that this task learned."""
+
+    def scores(self, trained: Translator, validation_loss: float | None) -> dict[str, Any]:
+        """Scores a model on the held-out data. Its loss there is None if the run diverged."""
 
 
 def load_task(config: Config) -> Task:
     """Reads the data for the task that the model can do: a decoder alone models language, and the others translate."""
-    return LanguageModeling(config) if config.model.is_decoder_only else Translation(config)
+    return LanguageModelingTask(config) if config.model.is_decoder_only else TranslationTask(config)

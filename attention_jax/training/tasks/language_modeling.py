@@ -13,7 +13,7 @@ from attention_jax.data.windows import DocumentBatcher, StreamBatcher
 from attention_jax.decoding import Translator
 
 
-class LanguageModeling:
+class LanguageModelingTask:
     """The `Task` of one long text, or of documents."""
 
     name = "language_modeling"

@@ -12,7 +12,7 @@ from attention_jax.decoding import Translator
 from attention_jax.training import evaluation
 
 
-class Translation:
+class TranslationTask:
     """The `Task` of sentence pairs."""
 
     name = "translation"

@@ -1,4 +1,4 @@
-"""What a release promised: stored runs keep opening."""
+"""The runs that earlier releases stored still translate, resume and are drawn."""
 
 import json
 import shutil
