@@ -24,7 +24,7 @@ from experiments.harness.table import Table, spread
 from experiments.maps.words import word_class, word_of_each
 from experiments.mechanism import backward
 from experiments.remedies.verdicts import sensitivity
-from tests.commands import start, tree_of
+from tests.commands import forbid_training, start, tree_of
 from tests.package import ROOT, public_modules
 
 TINY = {"model.width": 8, "model.head_dim": 8, "model.mlp_dim": 8, "data.task_pairs": 100, "data.vocab_size": 400}
@@ -86,7 +86,7 @@ def test_every_picture_is_drawn(tmp_path):
 
 
 @pytest.mark.long
-def test_a_rate_is_chosen_on_a_seed_that_is_not_reported_and_nothing_is_trained_twice(tmp_path):
+def test_a_rate_is_chosen_on_a_seed_that_is_not_reported_and_nothing_is_trained_twice(tmp_path, monkeypatch):
     def results(measure, **options):
         lab = Lab("test", tmp_path, seeds=1, smoke=False)
         lab.sweep("part", "grammar_transformer", {}, measure, settings=TINY, **options)
@@ -95,9 +95,14 @@ def test_a_rate_is_chosen_on_a_seed_that_is_not_reported_and_nothing_is_trained_
     (row,) = results(measures.loss, rates=(1e-30, 1e-2, 1e30))
     assert (row["rates_tried"], row["rate"], row["seed"]) == ([1e-30, 1e-2, 1e30], 1e-2, 0)
     assert sorted(path.parent.name for path in tmp_path.rglob("run.json")) == ["seed0", *["seed1000"] * 3]
-    before = tree_of(tmp_path)
-    assert results(measures.loss, rates=(1e-30, 1e-2, 1e30)) == [row]
-    assert tree_of(tmp_path) == before
+    with monkeypatch.context() as patch:
+        forbid_training(patch)
+        # This measure may read files, so it is taken again. One that cannot is stored, and then no file changes.
+        assert results(measures.loss, rates=(1e-30, 1e-2, 1e30)) == [row]
+        first = results(lambda run: {"lines": len(run.metrics)}, rates=(1e-30, 1e-2, 1e30))
+        before = tree_of(tmp_path)
+        assert results(lambda run: {"lines": len(run.metrics)}, rates=(1e-30, 1e-2, 1e30)) == first
+        assert tree_of(tmp_path) == before
 
     (row,) = results(lambda run: measures.loss(run) | measures.greedy_bleu(run), rates=(1e30,))
     first_loss = read_metrics(next(path for path in tmp_path.rglob("seed0/divergence.json")).parent)[0]["loss"]

@@ -44,6 +44,6 @@ def test_curves_of_layers_and_of_the_whole_model(run):
 
 def test_the_studys_table_shows_the_first_and_the_last_step(run):
     arm = {"runs": [run], "bleu": 30.0, "bleu_std": None, "loss": None}
-    header, row = summary_table({"arms": {"scaled": arm}})
+    header, row = summary_table({"task": "translation", "arms": {"scaled": arm}})
     cells = dict(zip(header, row, strict=True))
     assert (cells["Starved"], cells["Transmission"], cells["W_Q gradient"]) == ("17% → 50%", "0.6 → 1.2", "0.3 → 0.9")

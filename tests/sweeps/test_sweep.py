@@ -23,6 +23,7 @@ SMALL_LM = ["--config=lm_tiny", "--set=model.decoder_layers=1", "--set=data.max_
 SMALL_LM += ["--set=training.batch_tokens=64", "--set=data.tokens=bytes"]
 IDEAS = """
 import os
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from attention_jax import nn, scorers
@@ -37,7 +38,12 @@ class Gain(nnx.Module):
         print("A user may print.")
         return self.gain[...] * scorers.dot(query, key)
 
-nn.register_scorer("crashes")(lambda query, key: os.kill(os.getpid(), 9))
+@nn.register_scorer("crashes")
+def crashes(query, key):
+    # It dies as it runs, as when memory runs out. The sweep's own process traces it too, to identify it.
+    jax.debug.callback(lambda: os.kill(os.getpid(), 9))
+    return scorers.dot(query, key)
+
 nn.register_scorer("raises")(lambda query, key: {}["missing"])
 """
 
