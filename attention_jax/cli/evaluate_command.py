@@ -32,8 +32,8 @@ def _score_translations(flags: FlagValues) -> dict[str, Any]:
 
 
 def _score_text(flags: FlagValues) -> dict[str, Any]:
-    from attention_jax._io.text_tokenizers import DocumentTokenizer
     from attention_jax.data.reading import read_documents, read_stream
+    from attention_jax.tokenization.learned import DocumentTokenizer
 
     refuse(flags, "prefix beam length_penalty max_tokens tokenize", "is for scoring translations, with --reference")
     text = (read_documents if flags.source else read_stream)(flags.input, data_config(flags))

@@ -1,9 +1,9 @@
 """Corpora and generated tasks: reading their text, and turning it into batches."""
 
 from attention_jax._io.text import read_lines
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.data.config import DataConfig
 from attention_jax.data.generated import generate_task
 from attention_jax.data.multi30k import fetch_multi30k
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 __all__ = ["DataConfig", "Tokenizer", "fetch_multi30k", "generate_task", "read_lines"]

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from attention_jax._io.tokenizer import UNITS
 from attention_jax.errors import InputError, check_choice, check_range
+from attention_jax.tokenization.learned import UNITS
 
 MAX_LENGTH_LIMIT = 65_536
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attention_jax._io.tokenizer import MAX_PIECE_CHARACTERS, Tokenizer
 from attention_jax.data.config import DataConfig
 from attention_jax.data.corpus import Split
 from attention_jax.errors import InputError
+from attention_jax.tokenization.learned import MAX_PIECE_CHARACTERS
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 _SENTENCES_PER_CHUNK = 20_000
 _logger = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from attention_jax._io.progress import progress_bar
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding import beam, pool
 from attention_jax.decoding.lengths import CHARACTERS_PER_TOKEN, encode_whole
 from attention_jax.decoding.sampling import Sampler
 from attention_jax.errors import InputError
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 _DEFAULT_TOKENS = 32
 _logger = logging.getLogger(__name__)

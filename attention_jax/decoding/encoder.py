@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.lengths import encode_whole
 from attention_jax.models import SequenceModel
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

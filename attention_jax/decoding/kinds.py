@@ -1,10 +1,10 @@
 """Choosing the class that fits a model."""
 
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.encoder import Encoder
 from attention_jax.decoding.language_model import LanguageModel
 from attention_jax.decoding.translator import Translator
 from attention_jax.models import SequenceModel
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 
 def with_tokenizer(

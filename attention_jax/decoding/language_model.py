@@ -6,7 +6,6 @@ from typing import Any
 from attention_jax.decoding import scoring
 from attention_jax.decoding.continuation import continue_prompts
 from attention_jax.decoding.lengths import check_context
-from attention_jax.decoding.long_texts import ids_to_predict, starts_every_window
 from attention_jax.decoding.sampling import Sampler
 from attention_jax.decoding.translator import Translator, check_request
 from attention_jax.errors import InputError
@@ -128,13 +127,11 @@ class LanguageModel(Translator):
         if not 1 <= stride <= context:
             raise InputError(f"stride must be from 1 to the context, {context}, got {stride}")
         texts = [text] if isinstance(text, str) else list(text)
-        encoded = [ids_to_predict(self.tokenizer, each, is_document=not isinstance(text, str)) for each in texts]
+        encoded = self.tokenizer.encode_corpus(texts, are_whole=not isinstance(text, str))
         tokens = sum(len(ids) - 1 for ids in encoded)
         if not tokens or not any(texts):
             raise InputError("the text is empty, so there is nothing to score")
-        loss = scoring.mean_loss(
-            self.model, encoded, context, stride, repeats_start=starts_every_window(self.tokenizer)
-        )
+        loss = scoring.mean_loss(self.model, encoded, context, stride, repeats_start=self.tokenizer.starts_every_window)
         other_units = scoring.in_other_units(loss, tokens, texts)
         return {"loss": loss, **other_units, "tokens": tokens, "context": context, "stride": stride}
 

@@ -3,9 +3,9 @@
 import logging
 
 from attention_jax._io.text import tidy
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.errors import InputError
 from attention_jax.models import ModelConfig
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 # No tokenizer averages this many characters to a token, so text past it need not be read.
 CHARACTERS_PER_TOKEN = 64

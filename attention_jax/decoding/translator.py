@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding import beam as beam_search
 from attention_jax.decoding import pool
 from attention_jax.decoding.continuation import Context, continue_prompts, encode_prompt
 from attention_jax.decoding.lengths import encode_whole
 from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 MAX_BEAM = 256
 _MAX_TOKENS = 1_000_000

@@ -1,4 +1,7 @@
-"""Building a pretrained model's tokenizer from whichever files it comes with."""
+"""Building a pretrained model's tokenizer from whichever files it comes with, and choosing its start and end tokens.
+
+The tokenizer decides those, since a config.json often keeps the ids of another vocabulary, which here are ordinary.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,15 +11,8 @@ import sentencepiece
 from attention_jax.errors import InputError
 from attention_jax.pretrained.files import ModelFiles, optional_module
 from attention_jax.pretrained.options import Options
-from attention_jax.pretrained.special_tokens import (
-    USUAL_SPELLINGS,
-    NamedTokens,
-    SpecialIds,
-    configured_ids,
-    named_tokens,
-    tokenizers_ids,
-)
-from attention_jax.pretrained.tokenizers import HubTokenizer, SentencePieceTokenizer
+from attention_jax.tokenization.pretrained import HubTokenizer, SpecialIds, T5Tokenizer
+from attention_jax.tokenization.tokenizer import Tokenizer
 
 # What may stand in for tokenizer.json. These files do not say how text is split, so the architecture must.
 _OLDER_FILES = {
@@ -27,6 +23,17 @@ _OLDER_FILES = {
 }
 _BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _T5_SENTINELS = 100
+# What a tokenizer that names no start or end token has for them.
+_USUAL_STARTS = ("<s>", "<|endoftext|>")
+_USUAL_ENDS = ("</s>", "<|endoftext|>")
+_USUAL_SPELLINGS = (*_USUAL_STARTS, *_USUAL_ENDS)
+# The start and end tokens that transformers assumes of a config that names none. BERT and Qwen have no such default.
+_DEFAULT_IDS = {
+    "t5": ((0,), (1,)),
+    "gpt2": ((), (50_256,)),
+    **dict.fromkeys(("llama", "mistral"), ((1,), (2,))),
+    **dict.fromkeys(("gpt_neox", "roberta", "xlm-roberta"), ((0,), (2,))),
+}
 
 
 class _AddedToken(NamedTuple):
@@ -37,24 +44,44 @@ class _AddedToken(NamedTuple):
     filename: str
 
 
-def read_tokenizer(files: ModelFiles, config: Options, vocab_size: int) -> HubTokenizer | SentencePieceTokenizer:
+class _Candidates(NamedTuple):
+    """The ids that may start a text and end it, best first, and any others at which decoding is asked to stop."""
+
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+    stops: tuple[int, ...]
+
+    def resolved(self) -> SpecialIds:
+        # Without a start token, the end of one text marks the start of the next.
+        start = (*self.starts, *self.ends, *self.stops, 0)[0]
+        return SpecialIds(start, (*self.ends, *self.stops, start)[0], self.stops or self.ends)
+
+
+class _NamedTokens(NamedTuple):
+    """The spellings that the tokenizer's files give to its start and end tokens."""
+
+    start: str | None
+    end: str | None
+
+
+def read_tokenizer(files: ModelFiles, config: Options, vocab_size: int) -> Tokenizer:
     """Reads tokenizer.json or, failing that, the older files of the architecture, and then the added tokens."""
     kind = config.get("model_type")
     path = files.require("tokenizer.json", *_OLDER_FILES.get(kind, ()))
     settings = files.options("tokenizer_config.json")
-    configured = configured_ids(config, files.options("generation_config.json"), vocab_size)
+    configured = _configured_ids(config, files.options("generation_config.json"), vocab_size)
     # Where tokenizer_config.json lists the added tokens, it has replaced added_tokens.json.
     added = _listed_in_settings(settings) or _listed_alone(files.options("added_tokens.json"))
-    tokenizer: HubTokenizer | SentencePieceTokenizer
+    tokenizer: Tokenizer
     try:
         if path.name == "spiece.model":
             tokenizer = _from_sentencepiece(path, settings, added, configured.resolved(), vocab_size)
         else:
-            named = named_tokens(files, settings)
+            named = _named_tokens(files, settings)
             backend = _read_backend(files, path, kind, settings, named)
             _add_tokens(backend, added, files.name)
             # T5's decoder starts from a token of the model's choosing, which no text begins with.
-            special = configured if kind == "t5" else tokenizers_ids(backend, named, configured)
+            special = configured if kind == "t5" else _tokenizers_ids(backend, named, configured)
             tokenizer = HubTokenizer(backend, special.resolved())
     except InputError:
         raise
@@ -63,6 +90,51 @@ def read_tokenizer(files: ModelFiles, config: Options, vocab_size: int) -> HubTo
     if tokenizer.vocab_size > vocab_size:
         raise InputError(f"{files.name} has a tokenizer of {tokenizer.vocab_size} tokens, but embeds only {vocab_size}")
     return tokenizer
+
+
+def _configured_ids(config: Options, generation: Options, vocab_size: int) -> _Candidates:
+    """As in transformers, generation_config.json overrules config.json on where decoding starts and stops."""
+
+    def embedded(ids: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(token for token in ids if 0 <= token < vocab_size)
+
+    kind = config.get("model_type")
+    default_starts, default_ends = _DEFAULT_IDS.get(kind, ((), ()))
+    option = "decoder_start_token_id" if kind == "t5" else "bos_token_id"
+    starts = embedded(generation.token_ids(option) + config.token_ids(option, default_starts))
+    ends = embedded(config.token_ids("eos_token_id", default_ends))
+    stops = embedded(generation.token_ids("eos_token_id"))
+    # Saving a model copies its config's ids there, right or wrong.
+    return _Candidates(starts, ends, () if stops == ends else stops)
+
+
+def _named_tokens(files: ModelFiles, settings: Options) -> _NamedTokens:
+    """Where tokenizer_config.json lists the added tokens, it has replaced special_tokens_map.json."""
+    sources = [settings] if "added_tokens_decoder" in settings else [files.options("special_tokens_map.json"), settings]
+
+    def spelling(option: str) -> str | None:
+        value = next(filter(None, (source.get(option) for source in sources)), None)
+        return value.get("content") if isinstance(value, dict) else value
+
+    return _NamedTokens(spelling("bos_token"), spelling("eos_token"))
+
+
+def _tokenizers_ids(backend: Any, named: _NamedTokens, configured: _Candidates) -> _Candidates:
+    """Puts the tokenizer's own tokens first. A config's ordinary token counts only if there is nothing better."""
+
+    def ids_of(*spellings: str | None) -> tuple[int, ...]:
+        return tuple(token for token in map(backend.token_to_id, filter(None, spellings)) if token is not None)
+
+    marked = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
+    marked.update(ids_of(*named, *_USUAL_SPELLINGS))
+    special_starts = tuple(token for token in configured.starts if token in marked)
+    example = backend.encode("a")
+    opening = tuple(example.ids[:1]) if example.sequence_ids[:1] == [None] else ()
+    closing = tuple(example.ids[-1:]) if example.sequence_ids[-1:] == [None] else ()
+    own_end = (*closing, *ids_of(named.end, *_USUAL_ENDS))[:1]
+    ends = configured.ends if marked.intersection(configured.ends) or not own_end else own_end
+    starts = (*opening, *ids_of(named.start), *special_starts, *ids_of(*_USUAL_STARTS), *own_end, *configured.starts)
+    return _Candidates(starts, ends, configured.stops)
 
 
 def _listed_in_settings(settings: Options) -> dict[str, _AddedToken]:
@@ -96,7 +168,7 @@ def _add_tokens(backend: Any, added: dict[str, _AddedToken], name: str) -> None:
 
 def _from_sentencepiece(
     path: Path, settings: Options, added: dict[str, _AddedToken], special: SpecialIds, vocab_size: int
-) -> SentencePieceTokenizer:
+) -> T5Tokenizer:
     processor = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
     size = processor.get_piece_size()
     for text, token in added.items():
@@ -112,10 +184,10 @@ def _from_sentencepiece(
     ids = sentinels | ids
     hidden = {token for text, token in ids.items() if text.startswith("<extra_id_")}
     hidden |= {token.id for token in added.values() if token.flags.get("special")}
-    return SentencePieceTokenizer(processor, ids, hidden, special)
+    return T5Tokenizer(processor, ids, hidden, special)
 
 
-def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, named: NamedTokens) -> Any:
+def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, named: _NamedTokens) -> Any:
     library = optional_module("tokenizers")
     if path.name == "vocab.txt":
         return _from_word_pieces(library, path, settings)
@@ -132,11 +204,11 @@ def _read_backend(files: ModelFiles, path: Path, kind: str, settings: Options, n
     return backend
 
 
-def _from_byte_pairs(library: Any, model: Any, kind: str, settings: Options, named: NamedTokens) -> Any:
+def _from_byte_pairs(library: Any, model: Any, kind: str, settings: Options, named: _NamedTokens) -> Any:
     backend = library.Tokenizer(model)
     backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=settings.flag("add_prefix_space", False))
     backend.decoder = library.decoders.ByteLevel()
-    spellings = filter(None, (*named, *USUAL_SPELLINGS))
+    spellings = filter(None, (*named, *_USUAL_SPELLINGS))
     backend.add_special_tokens([text for text in spellings if backend.token_to_id(text) is not None])
     if kind == "roberta":
         backend.add_special_tokens(["<pad>", "<unk>", library.AddedToken("<mask>", lstrip=True, special=True)])

@@ -23,7 +23,6 @@ import jax
 from attention_jax import __version__
 from attention_jax._io.storage import local_path, to_json, write_atomically
 from attention_jax._io.text import missing_file
-from attention_jax._io.vocabularies import VOCABULARIES, Vocabulary
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import CUSTOM, Settings, to_settings
 from attention_jax.data.corpus import Identified
@@ -33,6 +32,7 @@ from attention_jax.runs import migrations, user_code
 from attention_jax.runs.checkpoints import Checkpoints
 from attention_jax.runs.metrics_log import next_replaced_folder, read_log
 from attention_jax.runs.recording import Recording
+from attention_jax.tokenization.learned import VOCABULARIES, Vocabulary
 
 # A corpus is compared by its content, so it may move or be saved another way.
 CORPUS_LOCATION = {"data.path", "data.source", "data.target", "data.encoding", "data.header", "data.quotes"}

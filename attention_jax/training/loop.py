@@ -16,7 +16,6 @@ import numpy as np
 
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.storage import to_json
-from attention_jax._io.vocabularies import VOCABULARIES, Vocabulary
 from attention_jax.config.schema import Config
 from attention_jax.config.settings import to_settings
 from attention_jax.data.batches import Batch, Cursor
@@ -31,6 +30,7 @@ from attention_jax.runs import ownership
 from attention_jax.runs.checkpoints import Progress
 from attention_jax.runs.metrics_log import MetricsLog, import_summary_writer
 from attention_jax.runs.workdir import CORPUS_LOCATION, Workdir
+from attention_jax.tokenization.learned import VOCABULARIES, Vocabulary
 from attention_jax.training import capacity, leaks, processes
 from attention_jax.training.divergence import Diverged, describe_origin, first_failure
 from attention_jax.training.learner import Devices, Learner

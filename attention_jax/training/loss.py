@@ -9,9 +9,9 @@ from jax import Array
 from attention_jax._core.conventions import widen
 from attention_jax._core.numerics import Exponentials
 from attention_jax._core.products import matmul
-from attention_jax._io.tokenizer import SubwordTokenizer
 from attention_jax.data.batches import Batch
 from attention_jax.models import SequenceModel
+from attention_jax.tokenization.learned import SubwordTokenizer
 
 
 class Losses(NamedTuple):

@@ -3,11 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
-from attention_jax._io.tokenizer import SubwordTokenizer
 from attention_jax.data import DataConfig
 from attention_jax.data.batches import Batcher, Cursor
 from attention_jax.data.corpus import load_corpus
 from attention_jax.data.encoded import encode_split
+from attention_jax.tokenization.learned import SubwordTokenizer
 
 CONFIG = DataConfig(task_pairs=1000)
 

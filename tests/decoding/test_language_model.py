@@ -9,10 +9,10 @@ import pytest
 from scipy.special import log_softmax
 
 from attention_jax import models
-from attention_jax._io.text_tokenizers import StreamTokenizer
 from attention_jax.decoding import LanguageModel, Translator, scoring
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
+from attention_jax.tokenization.learned import StreamTokenizer
 
 CONTEXT = 16
 TEXT = "Łódź is “far”.\n\n  So is 猫, and the\tsea.\n"

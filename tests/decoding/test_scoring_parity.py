@@ -5,8 +5,8 @@ import pytest
 import tokenizers
 from scipy.special import log_softmax
 
-from attention_jax.decoding import long_texts
 from attention_jax.loading import load
+from attention_jax.tokenization.pretrained import HubTokenizer, SpecialIds
 from tests.pretrained import reference
 from tests.pretrained.folders import GPT2, GPT2_CONFIG, write_model
 
@@ -22,22 +22,15 @@ def train_backend(splitter):
     return backend
 
 
-class Wrapped:
-    start_id = 1
-
-    def __init__(self, backend):
-        self.encode = lambda texts: [backend.encode(text).ids for text in texts]
-
-
 @pytest.mark.parametrize(("template", "start"), [("$A", 1), ("<s> $A", 0), ("<s> $A </s>", 0), ("$A </s>", 1)])
 @pytest.mark.parametrize("splitter", [tokenizers.pre_tokenizers.ByteLevel, tokenizers.pre_tokenizers.Metaspace])
 def test_chunks_give_the_tokens_of_the_whole_text_after_one_start_token(splitter, template, start, monkeypatch):
-    monkeypatch.setattr(long_texts, "_CHUNK_CHARACTERS", 600)
+    monkeypatch.setattr("attention_jax.tokenization.tokenizer.CHUNK_CHARACTERS", 600)
     backend = train_backend(splitter())
     expected = [start, *backend.encode(TEXT).ids]
     specials = [("<s>", 0), ("</s>", 1)]
     backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=specials)
-    assert long_texts.ids_to_predict(Wrapped(backend), TEXT, is_document=False).tolist() == expected
+    assert HubTokenizer(backend, SpecialIds(1, 1, (1,))).encode_corpus([TEXT])[0].tolist() == expected
 
 
 @pytest.mark.parametrize("stride", [8, 3])

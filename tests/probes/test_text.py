@@ -10,12 +10,12 @@ import pytest
 from attention_jax import models, probes
 from attention_jax._core.call import AttentionCall, Caller
 from attention_jax.decoding.kinds import with_tokenizer
-from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 from attention_jax.normalizers import sparsemax
 from attention_jax.probes.text import attending, examples, losses, packing, passes, patterns
 from attention_jax.stats.rows import RowGradients
+from attention_jax.tokenization.tokenizer import SpecialTokens
 
 LINES = ["the cat sat", "", "a", "on a mat by the door", " \t", "and slept", "all day", "in the sun there"]
 REFERENCES = ["le chat", "", "un", "sur un tapis", "", "et dormit bien", "le jour", "au soleil"]

@@ -9,13 +9,12 @@ import numpy as np
 
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.encoder import Encoder
 from attention_jax.decoding.lengths import too_long
-from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.errors import InputError
 from attention_jax.probes.findings import counted
+from attention_jax.tokenization.tokenizer import SpecialTokens, Tokenizer
 
 # The label of a token that has none.
 NO_LABEL = -1

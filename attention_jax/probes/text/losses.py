@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attention_jax._io.tokenizer import Tokenizer
 from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.models import SequenceModel
 from attention_jax.probes.text.examples import NO_LABEL, Example
+from attention_jax.tokenization.tokenizer import SpecialTokens, Tokenizer
 
 _MASKED_SHARE = 0.15
 _MASK_SPELLINGS = ("[MASK]", "<mask>")

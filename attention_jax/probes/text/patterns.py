@@ -16,12 +16,12 @@ from jax import Array
 from attention_jax._core import composition
 from attention_jax._core.call import AttentionCall
 from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.special_tokens import SpecialTokens
 from attention_jax.decoding.translator import Translator
 from attention_jax.nn import Sequences
 from attention_jax.probes.names import site_kind
 from attention_jax.probes.text.examples import Example
 from attention_jax.probes.text.stepping import Stepper
+from attention_jax.tokenization.tokenizer import SpecialTokens
 
 _SEQUENCES = 4
 _LONGEST_PERIOD = 32

@@ -2,11 +2,11 @@
 
 from typing import Any, Protocol
 
-from attention_jax._io.vocabularies import Vocabulary
 from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batches
 from attention_jax.data.corpus import Identified
 from attention_jax.decoding import Translator
+from attention_jax.tokenization.learned import Vocabulary
 from attention_jax.training.tasks.language_modeling import LanguageModelingTask
 from attention_jax.training.tasks.translation import TranslationTask
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from attention_jax._io.text_tokenizers import DocumentTokenizer, StreamTokenizer, TextTokenizer
 from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batches
 from attention_jax.data.texts import load_texts
 from attention_jax.data.windows import DocumentBatcher, StreamBatcher
 from attention_jax.decoding import Translator
+from attention_jax.tokenization.learned import DocumentTokenizer, StreamTokenizer, TextTokenizer
 
 
 class LanguageModelingTask:

@@ -3,12 +3,12 @@
 import itertools
 from typing import Any
 
-from attention_jax._io.tokenizer import SubwordTokenizer
 from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batcher
 from attention_jax.data.corpus import Split, load_corpus
 from attention_jax.data.encoded import encode_split, without_huge_lines
 from attention_jax.decoding import Translator
+from attention_jax.tokenization.learned import SubwordTokenizer
 from attention_jax.training import evaluation
 
 
