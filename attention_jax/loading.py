@@ -11,7 +11,7 @@ from flax import nnx
 from attention_jax import models
 from attention_jax.config import settings
 from attention_jax.config.schema import Config
-from attention_jax.decoding.kinds import with_tokenizer
+from attention_jax.decoding import with_tokenizer
 from attention_jax.errors import InputError, check_choice
 from attention_jax.fused import support
 from attention_jax.nn import AttentionSpec

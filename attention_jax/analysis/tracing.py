@@ -14,7 +14,7 @@ from jaxtyping import Float, Real
 
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
-from attention_jax.decoding import Encoder, Translator
+from attention_jax.decoding import Encoder, LoadedModel, Translator
 from attention_jax.decoding.precision import full_precision
 from attention_jax.errors import InputError, check_choice
 from attention_jax.models import SequenceModel
@@ -116,7 +116,7 @@ class Trace:
 
 @full_precision()
 def trace(
-    translator: Translator | Encoder,
+    translator: LoadedModel,
     sources: Sequence[str],
     targets: Sequence[str] | None = None,
     *,
@@ -162,6 +162,7 @@ def trace(
         output_ids = input_ids
         source_ids = [[] for _ in sources]
     else:
+        assert isinstance(translator, Translator)
         source_ids = [translator.encode(prefix + text, line=i + 1) for i, text in enumerate(sources)]
         # A source that is too long to trace is refused before any time is spent on translating it.
         for ids in source_ids:

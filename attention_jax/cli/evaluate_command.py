@@ -11,7 +11,7 @@ from attention_jax.cli.model_flags import (
     load_decoder,
     read_with_references,
     refuse,
-    search_options,
+    search_lines,
 )
 from attention_jax.errors import InputError, check_choice
 
@@ -27,7 +27,7 @@ def _score_translations(flags: FlagValues) -> dict[str, Any]:
     refuse(flags, "stride", "is for a language model's loss, and does not go with --reference or --target")
     check_choice("BLEU tokenizer", flags.tokenize, evaluation.BLEU_TOKENIZERS)
     sources, references = read_with_references(flags)
-    hypotheses = load_decoder(flags).translate(sources, **search_options(flags))
+    hypotheses = [text for ((text, _),) in search_lines(load_decoder(flags), dict(enumerate(sources, 1)), 1, flags)]
     return evaluation.score_translations(hypotheses, references, sources=sources, tokenize=flags.tokenize)
 
 

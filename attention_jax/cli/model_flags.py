@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
+from attention_jax._io.text import tidy
 from attention_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,13 +19,12 @@ if TYPE_CHECKING:
 def load_model(flags: FlagValues) -> Any:
     """Returns what `loading.load` gives for --model, --set, --checkpoint and --dtype, with --context applied."""
     from attention_jax.config.settings import parse_assignments
-    from attention_jax.decoding.lengths import check_context
     from attention_jax.loading import load
 
     loaded = load(flags.model, parse_assignments(flags.set), checkpoint=flags.checkpoint, dtype=flags.dtype)
     if flags.context is None:
         return loaded
-    check_context(loaded.model.config, loaded.max_length, flags.context)
+    loaded.check_context(flags.context)
     return dataclasses.replace(loaded, max_length=flags.context)
 
 
@@ -73,10 +73,15 @@ def text_flag(flags: FlagValues, name: str) -> str:
             raise InputError(f"--{name} is not valid {flags.encoding or 'UTF-8'}; name its --encoding") from None
 
 
-def search_options(flags: FlagValues) -> dict[str, Any]:
-    """Returns the keyword arguments of `Translator.translate`."""
+def search_lines(loaded: Any, lines: dict[int, str], n: int, flags: FlagValues) -> list[list[tuple[str, float]]]:
+    """Returns the `n` best outputs for each numbered line, as one line each, with their scores. Blank gives blank."""
+    texts = {number: line for number, line in lines.items() if tidy(line)}
     options = {name: flags[name].value for name in ("beam", "length_penalty", "max_tokens")}
-    return options | {"prefix": text_flag(flags, "prefix")}
+    found = loaded.n_best(
+        list(texts.values()), n, prefix=text_flag(flags, "prefix"), line_numbers=list(texts), **options
+    )
+    outputs = {number: [(tidy(x.text), x.score) for x in best] for number, best in zip(texts, found, strict=True)}
+    return [outputs.get(number, [("", 0.0)]) for number in lines]
 
 
 def given(flags: FlagValues, names: str) -> list[str]:

@@ -10,11 +10,11 @@ from absl.flags import FlagValues
 
 from attention_jax._io.storage import to_json
 from attention_jax._io.text import tidy
-from attention_jax.cli.model_flags import data_config, given, load_decoder, refuse, search_options, text_flag
+from attention_jax.cli.model_flags import data_config, given, load_decoder, refuse, search_lines, text_flag
 from attention_jax.errors import check_choice
 
 if TYPE_CHECKING:
-    from attention_jax.decoding import LanguageModel, Translator
+    from attention_jax.decoding import LanguageModel, LoadedModel
 
 # Any one of these turns sampling on.
 SAMPLING_FLAGS = "temperature top_k top_p seed samples"
@@ -62,10 +62,11 @@ def _batches_of_lines(flags: FlagValues) -> Iterable[list[str]]:
     return rows_as_they_arrive("-" if flags.input is None else flags.input, data_config(flags))
 
 
-def _translations(translator: "Translator", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
-    n = 1 if flags.n_best is None else flags.n_best
-    for found in translator.n_best(list(lines.values()), n, line_numbers=list(lines), **search_options(flags)):
-        yield found[0].text if flags.n_best is None else to_json([{"text": x.text, "score": x.score} for x in found])
+def _translations(loaded: "LoadedModel", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
+    for found in search_lines(loaded, lines, 1 if flags.n_best is None else flags.n_best, flags):
+        yield (
+            found[0][0] if flags.n_best is None else to_json([{"text": text, "score": score} for text, score in found])
+        )
 
 
 def _continuations(model: "LanguageModel", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Beam search over a batch of sentences, each at a step of its own. A beam of one is greedy search, or sampling."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -7,8 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from attention_jax.decoding.sampling import Sampler, draw
+from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 
+_MAX_BEAM = 256
+# A greater power of a long text's length would overflow.
+_MAX_LENGTH_PENALTY = 5
 _TOP_K_CHUNK = 128
 
 
@@ -22,7 +27,7 @@ class Decodable(Protocol):
     def reorder(self, state: Any, parents: Array) -> Any: ...
 
 
-class Settings(NamedTuple):
+class SearchSettings(NamedTuple):
     """How to search. A hypothesis scores log-probability / length ** `length_penalty`; its end token counts in both."""
 
     beam: int
@@ -30,8 +35,18 @@ class Settings(NamedTuple):
     length_penalty: float
     end_ids: tuple[int, ...]  # Any one of these ends a hypothesis. There may be none.
 
+    @classmethod
+    def checked(cls, beam: int, n: int, length_penalty: float, end_ids: Sequence[int]) -> "SearchSettings":
+        if not 1 <= beam <= _MAX_BEAM:
+            raise InputError(f"beam must be from 1 to {_MAX_BEAM}, got {beam}")
+        if not 1 <= n <= beam:
+            raise InputError(f"n_best must be from 1 to the beam, {beam}, got {n}")
+        if not 0 <= length_penalty <= _MAX_LENGTH_PENALTY:
+            raise InputError(f"length_penalty must be from 0 to {_MAX_LENGTH_PENALTY}, got {length_penalty}")
+        return cls(beam, n, float(length_penalty), tuple(sorted(set(map(int, end_ids)))))
 
-class Search(NamedTuple):
+
+class SearchState(NamedTuple):
     """The state of a search: B sentences, each with K live and K finished hypotheses of up to L tokens, best first.
 
     A hypothesis that does not exist yet scores -inf.
@@ -51,7 +66,7 @@ class Search(NamedTuple):
 
 def begin(
     model: Decodable, source: Sequences, first: Array, limits: Array, samplers: Sampler | None, beam: int, capacity: int
-) -> Search:
+) -> SearchState:
     """Starts a search with one empty hypothesis for each sentence, and room for `capacity` tokens.
 
     `first` [B] is each decoder's first input, and `limits` [B] the most tokens that it may write.
@@ -59,7 +74,7 @@ def begin(
     shape = (len(first), beam)
     absent = jnp.full(shape, -jnp.inf, jnp.float32)
     tokens = jnp.zeros((*shape, capacity), jnp.int32)
-    return Search(
+    return SearchState(
         model_state=model.start(source, beam, capacity),
         last=jnp.broadcast_to(first[:, None], shape),
         live=tokens,
@@ -73,7 +88,7 @@ def begin(
     )
 
 
-def advance(model: Decodable, search: Search, settings: Settings) -> Search:
+def advance(model: Decodable, search: SearchState, settings: SearchSettings) -> SearchState:
     """Writes one more token for every active sentence."""
     batch, beam, capacity = search.live.shape
     # Idle sentences are stepped too, to keep the shapes fixed. Their results are dropped below.
@@ -102,7 +117,7 @@ def advance(model: Decodable, search: Search, settings: Settings) -> Search:
         can_improve = ~ends[:, 0]
     else:
         can_improve = (best_present_score > scores[:, -1]) & (best_possible_score > scores[:, settings.n_best - 1])
-    advanced = Search(
+    advanced = SearchState(
         model_state=None,
         last=_take(tokens, continuing),
         live=_take(candidates, continuing),

@@ -15,8 +15,10 @@ from jax import Array
 from attention_jax.decoding import beam
 from attention_jax.decoding.precision import full_precision
 from attention_jax.decoding.sampling import Sampler
+from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 
+_MAX_TOKENS = 1_000_000
 # The limits on the size of a pool.
 _MAX_SENTENCES = 64
 _MAX_HYPOTHESES = 128
@@ -28,7 +30,7 @@ _MIN_TOKENS_FOR_A_SHAPE = 20_000
 _STEPS_PER_CALL = 32
 
 
-class Job(NamedTuple):
+class SearchJob(NamedTuple):
     """A sentence to search: the source's ids, the decoder's first input, and the most tokens to write.
 
     With a sampler its tokens are drawn at random. Either all the jobs of a search have one, or none has.
@@ -47,11 +49,19 @@ class Hypothesis(NamedTuple):
     score: float
 
 
+def check_request(sentences: Sequence[str], max_tokens: int | None) -> None:
+    """Checks the arguments that translating and continuing share."""
+    if isinstance(sentences, str):
+        raise TypeError("sentences is one string but must be a list of them")
+    if max_tokens is not None and not 1 <= max_tokens <= _MAX_TOKENS:
+        raise InputError(f"max_tokens must be from 1 to {_MAX_TOKENS:,}, got {max_tokens}")
+
+
 @full_precision()
 def search(
     model: beam.Decodable,
-    jobs: Sequence[Job],
-    settings: beam.Settings,
+    jobs: Sequence[SearchJob],
+    settings: beam.SearchSettings,
     on_done: Callable[[], object] = lambda: None,
     *,
     on_tokens: Callable[[int], object] = lambda count: None,
@@ -81,7 +91,7 @@ def search(
     return [results[index] for index in range(len(jobs))]
 
 
-def _groups_by_width(jobs: Sequence[Job]) -> Iterator[tuple[list[int], int]]:
+def _groups_by_width(jobs: Sequence[SearchJob]) -> Iterator[tuple[list[int], int]]:
     """Yields the indices of jobs with sources of similar length, and the width to pad those to.
 
     The longest come first, so that a pool is half empty only while it finishes its shortest sentences.
@@ -98,8 +108,8 @@ def _groups_by_width(jobs: Sequence[Job]) -> Iterator[tuple[list[int], int]]:
 
 def _run_pool(
     model: beam.Decodable,
-    jobs: dict[int, Job],
-    settings: beam.Settings,
+    jobs: dict[int, SearchJob],
+    settings: beam.SearchSettings,
     max_size: int,
     width: int,
     capacity: int,
@@ -120,7 +130,7 @@ def _run_pool(
             entering = [waiting.pop() for _ in range(min(refill_size, len(waiting)))]
             job_in_row.update(zip(rows, entering, strict=False))
             # Empty jobs fill up the last refill, so that it has the shape of the others.
-            empty = Job([], 0, 0, jobs[entering[0]].sampler)
+            empty = SearchJob([], 0, 0, jobs[entering[0]].sampler)
             refill = [jobs[index] for index in entering] + [empty] * (refill_size - len(entering))
             sources = Sequences.pad([job.source for job in refill], width)
             first = np.array([job.first for job in refill], np.int32)
@@ -139,7 +149,7 @@ def _run_pool(
                 yield index, _hypotheses(state, row, settings)
 
 
-def _hypotheses(state: beam.Search, row: int, settings: beam.Settings) -> list[Hypothesis]:
+def _hypotheses(state: beam.SearchState, row: int, settings: beam.SearchSettings) -> list[Hypothesis]:
     steps = int(state.steps[row])
     found = [
         Hypothesis(ids[: np.argmax(np.isin(ids, settings.end_ids)) + 1], score)
@@ -159,25 +169,27 @@ def _hypotheses(state: beam.Search, row: int, settings: beam.Settings) -> list[H
 _begin = jax.jit(beam.begin, static_argnums=(5, 6))
 
 
-def _idle_pool(example: beam.Search, size: int) -> beam.Search:
+def _idle_pool(example: beam.SearchState, size: int) -> beam.SearchState:
     # The zeros are made by NumPy, because `jnp.zeros` would compile a program for each shape.
     return jax.tree.map(lambda x: jax.device_put(np.zeros((size, *x.shape[1:]), x.dtype), may_alias=False), example)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _replace_rows(pool: beam.Search, fresh: beam.Search, rows: Array) -> beam.Search:
+def _replace_rows(pool: beam.SearchState, fresh: beam.SearchState, rows: Array) -> beam.SearchState:
     return jax.tree.map(lambda old, new: old.at[rows].set(new), pool, fresh)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
-def _advance_until(model: beam.Decodable, pool: beam.Search, most_active: int, settings: beam.Settings) -> beam.Search:
+def _advance_until(
+    model: beam.Decodable, pool: beam.SearchState, most_active: int, settings: beam.SearchSettings
+) -> beam.SearchState:
     """Steps the pool until at most `most_active` of its sentences are still active, or for `_STEPS_PER_CALL`."""
 
-    def goes_on(carry: tuple[int, beam.Search]) -> Array:
+    def goes_on(carry: tuple[int, beam.SearchState]) -> Array:
         steps, pool = carry
         return (jnp.sum(pool.active) > most_active) & (steps < _STEPS_PER_CALL)
 
-    def advance(carry: tuple[int, beam.Search]) -> tuple[int, beam.Search]:
+    def advance(carry: tuple[int, beam.SearchState]) -> tuple[int, beam.SearchState]:
         steps, pool = carry
         return steps + 1, beam.advance(model, pool, settings)
 

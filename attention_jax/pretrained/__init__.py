@@ -3,9 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from attention_jax.decoding import Translator
-from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.kinds import with_tokenizer
+from attention_jax.decoding import LoadedModel, with_tokenizer
 from attention_jax.errors import InputError
 from attention_jax.nn import AttentionSpec
 from attention_jax.pretrained import bert, gpt2, llama, neox, t5
@@ -24,9 +22,7 @@ _ARCHITECTURES = {
 }
 
 
-def load(
-    name: str, respecify: Callable[[AttentionSpec], AttentionSpec], dtype: str = "float32"
-) -> Translator | Encoder:
+def load(name: str, respecify: Callable[[AttentionSpec], AttentionSpec], dtype: str = "float32") -> LoadedModel:
     """Opens the model in a folder or on the hub.
 
     Args:

@@ -3,20 +3,22 @@
 from typing import Any
 
 from attention_jax import analysis
+from attention_jax._io.text import tidy
 from attention_jax.data.corpus import Corpus, Identified
 from attention_jax.data.encoded import without_long_pairs
 from attention_jax.data.texts import Texts
-from attention_jax.decoding import Translator
+from attention_jax.decoding import LanguageModel, LoadedModel, Translator
 
 _SENTENCE_WORDS = 10
 _PROMPT_TOKENS = 24
 _PROMPT_CHARACTERS = 200
 
 
-def traced_example(trained: Translator, corpus: Identified) -> dict[str, Any] | None:
+def traced_example(trained: LoadedModel, corpus: Identified) -> dict[str, Any] | None:
     if isinstance(corpus, Texts):
+        assert isinstance(trained, LanguageModel)
         return _passage(trained, corpus)
-    assert isinstance(corpus, Corpus)
+    assert isinstance(corpus, Corpus) and isinstance(trained, Translator)
     return _sentence(trained, corpus)
 
 
@@ -36,7 +38,7 @@ def _sentence(translator: Translator, corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _passage(model: Translator, texts: Texts) -> dict[str, Any] | None:
+def _passage(model: LanguageModel, texts: Texts) -> dict[str, Any] | None:
     """Traces the start of the held-out text, and continues it. Returns None if the context has no room for that."""
     most_tokens = min(_PROMPT_TOKENS, model.max_length // 2)
     text = texts.validation[0].lstrip()
@@ -51,7 +53,7 @@ def _passage(model: Translator, texts: Texts) -> dict[str, Any] | None:
     (trace,) = analysis.trace(model, [prompt])
     return {
         "prompt": prompt,
-        "continuation": model.translate([prompt], beam=1)[0],
+        "continuation": tidy(model.complete([prompt], beam=1)[0]),
         "tokens": trace.inputs,
         "self_attention": trace.maps["decoder"].mean(axis=1),
     }

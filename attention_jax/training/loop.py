@@ -20,8 +20,7 @@ from attention_jax.config.schema import Config
 from attention_jax.config.settings import to_settings
 from attention_jax.data.batches import Batch, Cursor
 from attention_jax.data.corpus import Identified
-from attention_jax.decoding import Translator
-from attention_jax.decoding.kinds import with_tokenizer
+from attention_jax.decoding import Translator, with_tokenizer
 from attention_jax.errors import InputError
 from attention_jax.fused import support
 from attention_jax.nn.spec import users_parts
@@ -182,9 +181,7 @@ class _Trainer:
 
     def translator(self) -> Translator:
         model = jax.tree.map(jax.numpy.asarray, self.learner.state.model)
-        trained = with_tokenizer(model, self.tokenizer, self.config.data.max_length)
-        assert isinstance(trained, Translator)
-        return trained
+        return with_tokenizer(model, self.tokenizer, self.config.data.max_length)
 
     def close(self) -> None:
         if self.log is not None:

@@ -130,9 +130,7 @@ class Lab:
             layers = int("t5" in name)
             config = self._config("grammar_transformer", {"model.encoder_layers": layers})
             return training.train(config, self._folder / f"stand_in_{layers}")
-        loaded = load(name)
-        assert isinstance(loaded, Translator)
-        return loaded
+        return load(name)
 
     def save(self) -> Path:
         """Adds the parts to WORKDIR/NAME.json, and returns its path."""

@@ -43,6 +43,15 @@ def test_a_continuation_in_each_format(run, verse_run):
     assert json.loads(run(command, "--text=the se", "--format=json")[1]) == {"prompt": "the se", "text": "a\n  is f"}
 
 
+def test_n_best_and_bleu_take_a_continuation_as_one_line(run, verse_run, tmp_path):
+    (tmp_path / "prompts").write_text("the se\n\n")
+    (tmp_path / "references").write_text("a is f\n\n")
+    flags = f"--model={verse_run} --input=prompts --beam=1 --max_tokens=8"
+    found = map(json.loads, run(f"translate {flags} --n_best=1")[1].splitlines())
+    assert [best["text"] for (best,) in found] == ["a is f", ""]
+    assert json.loads(run(f"evaluate {flags} --reference=references")[1])["chrf"] == 100
+
+
 def test_sampling_repeats_with_its_seed(run, verse_run):
     command = f"translate --model={verse_run} --max_tokens=8 --temperature=5 --top_k=20 --top_p=0.9 --samples=2"
     first, again, other = (run(f"{command} --seed={seed} --format=json", stdin=b"the\n")[1] for seed in (1, 1, 2))

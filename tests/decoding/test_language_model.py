@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from attention_jax import models
-from attention_jax.decoding import LanguageModel, Translator, scoring
+from attention_jax.decoding import LanguageModel, scoring
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 from attention_jax.tokenization.learned import StreamTokenizer
@@ -51,7 +51,7 @@ def test_a_text_goes_on_past_the_context(loaded):
     ((found,),) = loaded.n_best(["So is"], 1, beam=1, max_tokens=25)
     assert found.ids == expected
     assert loaded.complete(["So is"], beam=1, max_tokens=25) == [loaded.tokenizer.decode(expected)]
-    assert isinstance(loaded, Translator)
+    assert found.text == loaded.tokenizer.decode(expected)
 
 
 def test_only_the_end_of_a_long_prompt_is_read_and_an_empty_one_begins_a_text(loaded, caplog):
@@ -72,7 +72,7 @@ def test_a_context_that_does_not_slide_is_never_passed(loaded, caplog):
 
 def test_decoding_stops_at_any_of_the_tokenizers_end_ids(loaded, monkeypatch):
     free = greedy(loaded, loaded.tokenizer.encode(["So is"])[0], 8)
-    monkeypatch.setattr(loaded.tokenizer, "end_ids", [0, free[3]], raising=False)
+    monkeypatch.setattr(loaded.tokenizer, "end_ids", [0, free[3]])
     ((found,),) = loaded.n_best(["So is"], 1, beam=1, max_tokens=8)
     assert found.ids == free[: free.index(free[3]) + 1]
 

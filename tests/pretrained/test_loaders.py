@@ -229,7 +229,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("tokens", "cause"), [(40, "line 2 is longer than .* 32 tokens"), (32, "line 2 fills")])
 def test_input_that_leaves_no_room_to_write_is_refused(tmp_path, tokens, cause):
     with pytest.raises(InputError, match=cause):
-        load(write_model(tmp_path, GPT2_CONFIG, GPT2)).translate(["a", "a " * tokens])
+        load(write_model(tmp_path, GPT2_CONFIG, GPT2)).complete(["a", "a " * tokens])
 
 
 def test_only_settings_that_add_no_parameter_apply(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from attention_jax import models, probes
 from attention_jax._core.call import AttentionCall, Caller
-from attention_jax.decoding.kinds import with_tokenizer
+from attention_jax.decoding import with_tokenizer
 from attention_jax.errors import InputError
 from attention_jax.nn import Sequences
 from attention_jax.normalizers import sparsemax
@@ -29,6 +29,7 @@ class Letters:
     closing: tuple = ()
     start_id = 0
     end_id = 1
+    end_ids = (1,)
     vocab_size = 128
 
     def encode(self, sentences):

@@ -12,9 +12,8 @@ from typing import Any
 import jax
 
 from attention_jax._io.progress import progress_bar
-from attention_jax.decoding.encoder import Encoder
+from attention_jax.decoding import LoadedModel
 from attention_jax.decoding.precision import full_precision
-from attention_jax.decoding.translator import Translator
 from attention_jax.errors import InputError
 from attention_jax.models import SequenceModel
 from attention_jax.probes.text import passes, patterns
@@ -29,7 +28,7 @@ _ACCELERATOR_BATCH_TOKENS = 8192
 
 @full_precision()
 def probe_text(
-    loaded: Translator | Encoder,
+    loaded: LoadedModel,
     lines: Sequence[str],
     references: Sequence[str] | None = None,
     *,

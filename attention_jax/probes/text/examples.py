@@ -9,9 +9,8 @@ import numpy as np
 
 from attention_jax._io.progress import progress_bar
 from attention_jax._io.text import tidy
-from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.lengths import too_long
-from attention_jax.decoding.translator import Translator
+from attention_jax.decoding import LoadedModel, Translator
+from attention_jax.decoding.loaded_model import too_long
 from attention_jax.errors import InputError
 from attention_jax.probes.findings import counted
 from attention_jax.tokenization.tokenizer import SpecialTokens, Tokenizer
@@ -58,7 +57,7 @@ class Counts:
 
 
 def read_examples(
-    loaded: Translator | Encoder, lines: Sequence[str], references: Sequence[str] | None, prefix: str
+    loaded: LoadedModel, lines: Sequence[str], references: Sequence[str] | None, prefix: str
 ) -> tuple[list[Example], Counts]:
     """Returns the examples of the lines that are not blank. Those of an encoder alone have no labels yet."""
     config = loaded.model.config

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.translator import Translator
+from attention_jax.decoding import LoadedModel
 from attention_jax.models import SequenceModel
 from attention_jax.probes.text.examples import NO_LABEL, Example
 from attention_jax.tokenization.tokenizer import SpecialTokens, Tokenizer
@@ -37,9 +36,7 @@ class Loss(NamedTuple):
     examples: Sequence[Example] = ()
 
 
-def choose_loss(
-    loaded: Translator | Encoder, examples: list[Example], *, is_wanted: bool, has_references: bool
-) -> Loss:
+def choose_loss(loaded: LoadedModel, examples: list[Example], *, is_wanted: bool, has_references: bool) -> Loss:
     """Returns the loss that such a model is trained with. Only a masked one has other examples than those given."""
     config = loaded.model.config
     if not is_wanted:

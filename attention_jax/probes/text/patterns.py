@@ -15,8 +15,7 @@ from jax import Array
 
 from attention_jax._core import composition
 from attention_jax._core.call import AttentionCall
-from attention_jax.decoding.encoder import Encoder
-from attention_jax.decoding.translator import Translator
+from attention_jax.decoding import LoadedModel
 from attention_jax.nn import Sequences
 from attention_jax.probes.names import site_kind
 from attention_jax.probes.text.examples import Example
@@ -29,7 +28,7 @@ _SHORTEST_PERIOD = 4
 
 
 def score_heads(
-    loaded: Translator | Encoder, examples: Sequence[Example]
+    loaded: LoadedModel, examples: Sequence[Example]
 ) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, int] | None]:
     """Returns both scores for each site of self-attention, and the number and period of the sequences.
 
