@@ -1,1 +1,1 @@
-"""Files, text and its tokens, progress bars and the user's cache. Every wing may use these."""
+"""Reading text, writing files, and progress bars. Every part of the package may use these."""

@@ -1,4 +1,4 @@
-"""Writing files so that neither a crash, a full disk nor a second writer can spoil one."""
+"""Where files may be written, and writing them so that no crash, full disk or second writer can spoil one."""
 
 import contextlib
 import json
@@ -31,6 +31,15 @@ def local_path(path: str | os.PathLike) -> Path:
         raise InputError(f"{path} is a URL, but only local paths work; mount the storage, or copy to or from it")
     # `Path` drops the dot of ./gs:/run, which would then pass for a URL.
     return Path(path).absolute() if is_url(Path(path)) else Path(path)
+
+
+def cache_folder(name: str) -> Path:
+    """Returns a folder under $XDG_CACHE_HOME/attention_jax, by default ~/.cache/attention_jax. It may not exist."""
+    root = os.environ.get("XDG_CACHE_HOME")
+    # The XDG specification says to ignore a value that is not a valid path.
+    if not root or is_url(root):
+        return Path.home() / ".cache" / "attention_jax" / name
+    return Path(root, "attention_jax", name)
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:

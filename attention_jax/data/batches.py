@@ -5,10 +5,11 @@ a `_Packing`, as many as fit. An epoch's batches depend only on the seed and the
 integers of a `Cursor`.
 """
 
+import abc
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,14 +47,27 @@ class Cursor(NamedTuple):
     batch: int = 0
 
 
-class Batches(Protocol):
-    """A split's batches, whatever the task."""
+class Batches(abc.ABC):
+    """A split's batches, whatever the task. A subclass plans an epoch, and makes each batch of the plan."""
 
     def stream(self, seed: int, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
         """Yields shuffled batches without end, from `cursor` on, each with the cursor after it."""
+        for epoch in itertools.count(cursor.epoch):
+            plan = self._plan_epoch(np.random.default_rng([seed, epoch]))
+            for index in range(cursor.batch if epoch == cursor.epoch else 0, len(plan)):
+                yield self._assemble(plan[index]), Cursor(epoch, index + 1)
 
     def one_pass(self) -> list[Batch]:
         """Returns batches that hold each target once, always in the same order."""
+        return [self._assemble(planned) for planned in self._plan_epoch(np.random.default_rng(0))]
+
+    @abc.abstractmethod
+    def _plan_epoch(self, rng: np.random.Generator) -> list[Any]:
+        """Returns what `_assemble` needs for each batch, in order."""
+
+    @abc.abstractmethod
+    def _assemble(self, planned: Any) -> Batch:
+        """Makes one batch of a plan."""
 
 
 class _Bucket(NamedTuple):
@@ -66,7 +80,7 @@ class _Bucket(NamedTuple):
     target_width: int
 
 
-class Batcher:
+class Batcher(Batches):
     """Makes batches of about `batch_tokens` tokens on their wider side, padding included, in up to `shapes` shapes.
 
     Packing does not widen a row beyond `enough_width`.
@@ -96,17 +110,6 @@ class Batcher:
             rows = max(1, round(batch_tokens / widths.max()))
             self._buckets.append(_Bucket(members, packing, rows, *widths.tolist()))
 
-    def stream(self, seed: int, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields shuffled batches without end, from `cursor` on, each with the cursor after it."""
-        for epoch in itertools.count(cursor.epoch):
-            plan = self._plan_epoch(np.random.default_rng([seed, epoch]))
-            for index in range(cursor.batch if epoch == cursor.epoch else 0, len(plan)):
-                yield self._assemble(*plan[index]), Cursor(epoch, index + 1)
-
-    def one_pass(self) -> list[Batch]:
-        """Returns batches that hold each pair once, always in the same order."""
-        return [self._assemble(*planned) for planned in self._plan_epoch(np.random.default_rng(0))]
-
     def _plan_epoch(self, rng: np.random.Generator) -> list[tuple[_Bucket, list[list[int]]]]:
         """Returns each batch's bucket, and the indices of the pairs in each of its rows."""
         plan = []
@@ -118,7 +121,8 @@ class Batcher:
             plan += [(bucket, rows[start::num_batches]) for start in range(num_batches)]
         return [plan[i] for i in rng.permutation(len(plan))]
 
-    def _assemble(self, bucket: _Bucket, rows: list[list[int]]) -> Batch:
+    def _assemble(self, planned: tuple[_Bucket, list[list[int]]]) -> Batch:
+        bucket, rows = planned
         members = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
         row_of = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
         return Batch(

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 from attention_jax._io.text import missing_file, name_of, tidy
-from attention_jax.data import folders, generated, multi30k
+from attention_jax.data import downloads, folders, generated
 from attention_jax.data.config import DataConfig
-from attention_jax.data.reading import read_plain, read_rows
-from attention_jax.data.tables import read_columns
+from attention_jax.data.reading import read_columns, read_plain, read_rows
 from attention_jax.errors import InputError
 
 _MOST_HELD_OUT = 1000
@@ -87,7 +86,7 @@ def load_corpus(config: DataConfig) -> Corpus:
         )
     description = f"{path.resolve().name} {source}→{target}"
     if not path.exists():
-        path = multi30k.fetch_multi30k(source, target)
+        path = downloads.fetch_multi30k(source, target)
     return Corpus(*_read_splits(path, source, target, config), description)
 
 

@@ -1,4 +1,8 @@
-"""TSV and CSV. Where a file could be read in two ways, the error names the setting that decides."""
+"""Reading TSV and CSV. Where a file could be read in two ways, the error names the setting that decides.
+
+`csv` does the parsing. The delimiter is the one that gives the wanted columns, since `csv.Sniffer` fails on a title
+above the header and on a single column, and takes apostrophes for quotes.
+"""
 
 import collections
 import csv
@@ -12,7 +16,7 @@ from typing import NamedTuple
 
 from attention_jax._io.text import MAX_FILE_BYTES, split_lines, tidy
 from attention_jax.data.config import TABLE_FORMATS, DataConfig
-from attention_jax.data.records import Rows
+from attention_jax.data.records import TableRows
 from attention_jax.errors import InputError, unknown
 
 _DELIMITERS = "\t,;|"
@@ -24,7 +28,7 @@ _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?(?<!\.)")
 _logger = logging.getLogger(__name__)
 
 
-class _Layout(NamedTuple):
+class _TableLayout(NamedTuple):
     """`header_line` is 0 without a header. `names` is then empty, and `width` is that of the first row."""
 
     header_line: int
@@ -37,14 +41,14 @@ class _Layout(NamedTuple):
         return len(fields) > max(self.columns) and not "".join(fields[self.width :]).strip()
 
 
-def rows(path: Path, text: str, wanted: Sequence[str], config: DataConfig) -> Rows:
+def rows(path: Path, text: str, wanted: Sequence[str], config: DataConfig) -> TableRows:
     """Finds the columns at once, and reads the rows as they are asked for."""
     layout = _find_layout(path, text, wanted, config.header)
     body = "".join(text.split("\n", layout.header_line)[layout.header_line :])
     is_certain = config.quotes == "syntax"
     if config.quotes == "text" or (not is_certain and layout.delimiter == "\t" and not _has_spreadsheet_quotes(body)):
         lines = enumerate(split_lines(body), layout.header_line + 1)
-        records: Rows = ((number, line.split(layout.delimiter)) for number, line in lines)
+        records: TableRows = ((number, line.split(layout.delimiter)) for number, line in lines)
     else:
         records = _quoted_records(path, body, layout, is_certain=is_certain)
     return _checked(path, records, layout, is_certain=is_certain)
@@ -80,7 +84,7 @@ def _is_header(fields: Sequence[str]) -> bool:
     return all(_COLUMN_NAME.fullmatch(field) for field in fields if field)
 
 
-def _checked(path: Path, records: Rows, layout: _Layout, *, is_certain: bool) -> Rows:
+def _checked(path: Path, records: TableRows, layout: _TableLayout, *, is_certain: bool) -> TableRows:
     """`is_certain` says that every field which holds a delimiter is known to be in quotes."""
     counts: collections.Counter[int] = collections.Counter()
     first_lines: dict[int, int] = {}
@@ -105,7 +109,7 @@ def _checked(path: Path, records: Rows, layout: _Layout, *, is_certain: bool) ->
         )
 
 
-def _find_layout(path: Path, text: str, wanted: Sequence[str], has_header: bool | None) -> _Layout:
+def _find_layout(path: Path, text: str, wanted: Sequence[str], has_header: bool | None) -> _TableLayout:
     lines = _first_lines(text)
     are_numbers = all(re.fullmatch("[0-9]{1,6}", name) for name in wanted)
     if has_header is False and not are_numbers:
@@ -131,7 +135,7 @@ def _splits(path: Path, lines: Sequence[str]) -> Iterator[tuple[int, str, list[s
         yield number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> _Layout | None:
+def _find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> _TableLayout | None:
     """The header is the first line that names the columns. A title may be above it."""
     for number, delimiter, fields in _splits(path, lines):
         names = [_column_name(field) for field in fields]
@@ -139,7 +143,9 @@ def _find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> _La
             for name in wanted:
                 if names.count(_column_name(name)) > 1:
                     raise InputError(f"{path}, line {number}: the column {name!r} appears twice")
-            return _Layout(number, delimiter, names, len(names), [names.index(_column_name(name)) for name in wanted])
+            return _TableLayout(
+                number, delimiter, names, len(names), [names.index(_column_name(name)) for name in wanted]
+            )
     return None
 
 
@@ -151,7 +157,7 @@ def _no_header(path: Path, fields: Sequence[str], wanted: Sequence[str]) -> Inpu
     )
 
 
-def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str], *, is_certain: bool) -> _Layout:
+def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str], *, is_certain: bool) -> _TableLayout:
     """Without a header to show the delimiter, only a tab or, in a .csv file, a comma is taken for one."""
     first = next((line for line in lines if line.strip()), "")
     delimiter = "," if ".csv" in map(str.lower, path.suffixes) and "\t" not in first else "\t"
@@ -167,7 +173,7 @@ def _numbered_layout(path: Path, lines: Sequence[str], wanted: Sequence[str], *,
             f"{path}: its first row, {', '.join(fields)}, may be a header; give the columns by name, or say --noheader"
         )
     _logger.info("Reading %s without a header. Its first row is %s", path, [fields[x][:40] for x in columns])
-    return _Layout(0, delimiter, [], len(fields), columns)
+    return _TableLayout(0, delimiter, [], len(fields), columns)
 
 
 def _column_name(field: str) -> str:
@@ -192,7 +198,7 @@ def _has_spreadsheet_quotes(body: str) -> bool:
     return quotes_where_needed or quotes_every_row or quotes_commas_like_excel
 
 
-def _quoted_records(path: Path, body: str, layout: _Layout, *, is_certain: bool) -> Rows:
+def _quoted_records(path: Path, body: str, layout: _TableLayout, *, is_certain: bool) -> TableRows:
     """Yields each record's first line number and its fields. `is_certain` says that the quotes are known as syntax."""
     delimiter = layout.delimiter
     # The reader refuses spaces after a row's last quote. Matching whole fields leaves those inside one alone.
@@ -217,7 +223,7 @@ def _quoted_records(path: Path, body: str, layout: _Layout, *, is_certain: bool)
         csv.field_size_limit(usual_limit)
 
 
-def _may_hide_rows(fields: Sequence[str], lines: Sequence[str], layout: _Layout) -> bool:
+def _may_hide_rows(fields: Sequence[str], lines: Sequence[str], layout: _TableLayout) -> bool:
     """Whether quotes join lines, or fields of a TSV file, that would be good rows if the quotes were text."""
     joins_lines = len(lines) > 1 and (layout.delimiter == "\t" or layout.width > 1)
     joins_fields = layout.delimiter == "\t" and len(fields) < layout.width and "\t" in "".join(fields)

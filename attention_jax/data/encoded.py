@@ -1,4 +1,4 @@
-"""A split as token ids, held compactly."""
+"""Tokenizing sentence pairs into flat arrays, and dropping or refusing the pairs that are too long."""
 
 import itertools
 import logging

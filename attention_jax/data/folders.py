@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from attention_jax._io.text import missing_file, read_lines
-from attention_jax.data import tables
+from attention_jax.data.reading import TABLE_SUFFIXES, suffix_of
 from attention_jax.errors import InputError
 
 VALIDATION_NAMES = ("val", "valid", "validation", "dev")
@@ -21,10 +21,10 @@ def find_file(folder: Path, splits: Sequence[str], suffixes: Sequence[str]) -> P
 
 def find_tables(folder: Path) -> tuple[Path, Path | None] | None:
     """Returns the tables for training and, if there is one, for validation."""
-    train = find_file(folder, ["train"], tables.SUFFIXES)
+    train = find_file(folder, ["train"], TABLE_SUFFIXES)
     if train is None:
         return None
-    return train, find_file(folder, VALIDATION_NAMES, [tables.suffix_of(train)])
+    return train, find_file(folder, VALIDATION_NAMES, [suffix_of(train)])
 
 
 def exists(plain: Path) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 from attention_jax._io.text import MAX_FILE_BYTES, split_lines
 from attention_jax.errors import InputError, unknown
 
-Rows = Iterator[tuple[int, list[str]]]
+# Each row's number, and its text in the wanted columns.
+TableRows = Iterator[tuple[int, list[str]]]
 _LINES_TO_JUDGE = 20
 
 
-def json_lines_rows(path: Path, text: str, wanted: Sequence[str]) -> Rows:
+def json_lines_rows(path: Path, text: str, wanted: Sequence[str]) -> TableRows:
     for number, line in enumerate(split_lines(text), 1):
         if line.strip():
             where = f"{path}, line {number}"
@@ -24,7 +25,7 @@ def json_lines_rows(path: Path, text: str, wanted: Sequence[str]) -> Rows:
             yield number, _fields(record, wanted, where)
 
 
-def json_array_rows(path: Path, text: str, wanted: Sequence[str]) -> Rows:
+def json_array_rows(path: Path, text: str, wanted: Sequence[str]) -> TableRows:
     items = _parse(text, f"{path}: JSON needs one array of objects, or one object on each line")
     for number, record in enumerate(items, 1):
         yield number, _fields(record, wanted, f"{path}, item {number}")
@@ -56,7 +57,7 @@ def is_parquet(path: Path) -> bool:
         return file.read(5) == b"PAR1\x15"
 
 
-def parquet_rows(path: Path, wanted: Sequence[str]) -> Rows:
+def parquet_rows(path: Path, wanted: Sequence[str]) -> TableRows:
     size = 0
     for number, record in enumerate(_parquet_records(path, wanted), 1):
         fields = _fields(record, wanted, f"{path}, row {number}")

@@ -6,10 +6,10 @@ import logging
 from pathlib import Path
 
 from attention_jax._io.text import missing_file
-from attention_jax.data import folders, generated, multi30k, shakespeare, tables
+from attention_jax.data import downloads, folders, generated
 from attention_jax.data.config import DataConfig
 from attention_jax.data.corpus import choose_held_out, is_generated
-from attention_jax.data.reading import read_documents, read_stream
+from attention_jax.data.reading import TABLE_SUFFIXES, read_documents, read_stream, suffix_of
 from attention_jax.errors import InputError
 
 _MOST_HELD_OUT_CHARACTERS = 500_000
@@ -47,7 +47,7 @@ def load_texts(config: DataConfig) -> Texts:
     if not path.exists() and config.path == "shakespeare":
         if config.source:
             raise InputError("shakespeare is one text, so it takes no --source")
-        return _hold_out_end(shakespeare.fetch_shakespeare(), config, "Tiny Shakespeare")
+        return _hold_out_end(downloads.fetch_shakespeare(), config, "Tiny Shakespeare")
     if not path.exists():
         path = _multi30k_folder(config)
     description = " ".join(filter(None, [path.resolve().name, config.source]))
@@ -65,7 +65,7 @@ def is_plain_text(name: str) -> bool:
         return False
     if path.is_dir():
         return folders.exists(path / "train.txt")
-    return not tables.has_table_name(path) if path.exists() else name == "shakespeare"
+    return suffix_of(path) not in TABLE_SUFFIXES if path.exists() else name == "shakespeare"
 
 
 def _multi30k_folder(config: DataConfig) -> Path:
@@ -73,7 +73,7 @@ def _multi30k_folder(config: DataConfig) -> Path:
         raise missing_file(Path(config.path), also=(*generated.TASKS, "multi30k", "shakespeare"))
     if not config.source:
         raise InputError("multi30k needs --source, the language to model: en, fr or de")
-    return multi30k.fetch_multi30k(config.source, config.source)
+    return downloads.fetch_multi30k(config.source, config.source)
 
 
 def _read_folder(folder: Path, config: DataConfig, description: str) -> Texts:

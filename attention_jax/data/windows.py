@@ -3,17 +3,17 @@
 A stream is cut at other places in each epoch. Documents are cut once, and their windows are packed as sentences are.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from attention_jax.data.batches import Batch, Batcher, Cursor
+from attention_jax.data.batches import Batch, Batcher, Batches
 from attention_jax.data.encoded import EncodedPairs, Side
 from attention_jax.nn import Sequences
 
 
-class StreamBatcher:
+class StreamBatcher(Batches):
     """Makes batches of one shape, with a window in each row. An epoch predicts each of `ids` but the first, once."""
 
     def __init__(self, ids: np.ndarray, *, context: int, batch_tokens: int):
@@ -22,18 +22,13 @@ class StreamBatcher:
         most_windows = -(-(len(ids) - 1) // self._width) + 1
         self._rows = int(np.clip(round(batch_tokens / self._width), 1, most_windows))
 
-    def stream(self, seed: int, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields shuffled batches without end, from `cursor` on, each with the cursor after it."""
-        for epoch in itertools.count(cursor.epoch):
-            rng = np.random.default_rng([seed, epoch])
-            windows = self._windows(first_length=1 + int(rng.integers(self._width)))
-            plan = self._in_batches(windows[rng.permutation(len(windows))])
-            for index in range(cursor.batch if epoch == cursor.epoch else 0, len(plan)):
-                yield self._assemble(plan[index]), Cursor(epoch, index + 1)
-
     def one_pass(self) -> list[Batch]:
         """Returns batches that hold the whole stream in order, in windows that do not overlap."""
         return [self._assemble(windows) for windows in self._in_batches(self._windows(first_length=self._width))]
+
+    def _plan_epoch(self, rng: np.random.Generator) -> list[np.ndarray]:
+        windows = self._windows(first_length=1 + int(rng.integers(self._width)))
+        return self._in_batches(windows[rng.permutation(len(windows))])
 
     def _windows(self, first_length: int) -> np.ndarray:
         """Returns [windows, 2]: where each window's targets start and end."""
@@ -53,7 +48,7 @@ class StreamBatcher:
         return Batch(None, targets, inputs.ids)
 
 
-class DocumentBatcher:
+class DocumentBatcher(Batcher):
     """Makes batches in which no token sees another document. Each document's ids include its start and end."""
 
     def __init__(self, documents: Sequence[np.ndarray], *, context: int, batch_tokens: int, pack: bool, shapes: int):
@@ -69,17 +64,9 @@ class DocumentBatcher:
         # A window's inputs and its targets are laid out like a sentence pair whose sides have the same length.
         pairs = EncodedPairs(Side(ids, starts - 1, lengths), Side(ids, starts, lengths))
         # Rows wider than the context would pay for attention between windows, all of which is masked.
-        self._pairs = Batcher(pairs, batch_tokens=batch_tokens, pack=pack, shapes=shapes, enough_width=context)
+        super().__init__(pairs, batch_tokens=batch_tokens, pack=pack, shapes=shapes, enough_width=context)
 
-    def stream(self, seed: int, cursor: Cursor) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields shuffled batches without end, from `cursor` on, each with the cursor after it."""
-        return ((_without_source(batch), after) for batch, after in self._pairs.stream(seed, cursor))
-
-    def one_pass(self) -> list[Batch]:
-        """Returns batches that hold each window once, always in the same order."""
-        return [_without_source(batch) for batch in self._pairs.one_pass()]
-
-
-def _without_source(pairs: Batch) -> Batch:
-    assert pairs.source is not None
-    return Batch(None, pairs.target, pairs.source.ids)
+    def _assemble(self, planned: Any) -> Batch:
+        inputs, targets, _ = super()._assemble(planned)
+        assert inputs is not None
+        return Batch(None, targets, inputs.ids)

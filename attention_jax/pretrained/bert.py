@@ -9,7 +9,7 @@ import numpy as np
 from attention_jax.models import ModelConfig
 from attention_jax.pretrained.options import ACTIVATIONS, Options
 from attention_jax.pretrained.tensors import Tensors
-from attention_jax.pretrained.weights import Blueprint, Source, Table, dense_layers, norm_layers, token_tables
+from attention_jax.pretrained.weights import Blueprint, Source, WeightTable, dense_layers, norm_layers, token_tables
 
 # Buffers, the heads of other tasks than predicting tokens, and copies of the output layer's parameters.
 _UNUSED = (
@@ -87,7 +87,7 @@ def describe(options: Options, tensors: Tensors) -> Blueprint:
     return Blueprint(config, vocab_size, length, table, _UNUSED)
 
 
-def _encoder_table(config: ModelConfig, prefix: str, first_position: int) -> Table:
+def _encoder_table(config: ModelConfig, prefix: str, first_position: int) -> WeightTable:
     table = norm_layers("encoder.", prefix, {"embedding_norm": "embeddings.LayerNorm"}, bias=True)
     table["encoder.position_table"] = Source(
         f"{prefix}embeddings.position_embeddings.weight",
@@ -102,7 +102,7 @@ def _encoder_table(config: ModelConfig, prefix: str, first_position: int) -> Tab
     return table
 
 
-def _head_table(tensors: Tensors, names: _Names) -> Table:
+def _head_table(tensors: Tensors, names: _Names) -> WeightTable:
     table = dense_layers("head.", names.head, {"dense": names.dense}, bias=True)
     table |= norm_layers("head.", names.head, {"norm": names.norm}, bias=True)
     table["head.bias"] = Source(tensors.first_of(f"{names.head}decoder.bias", f"{names.head}bias"))

@@ -8,7 +8,7 @@ from attention_jax.models import ModelConfig
 from attention_jax.nn import AttentionSpec
 from attention_jax.pretrained.options import ACTIVATIONS, Options
 from attention_jax.pretrained.tensors import Tensors
-from attention_jax.pretrained.weights import Blueprint, Source, Table, norm_layers, token_tables
+from attention_jax.pretrained.weights import Blueprint, Source, WeightTable, norm_layers, token_tables
 
 # `attn.bias` and `attn.masked_bias` are a stored causal mask and its fill value. A tied `lm_head` is a copy.
 _UNUSED = r"(transformer\.)?h\.\d+\.attn\.(masked_)?bias|lm_head\.weight"
@@ -46,7 +46,7 @@ def describe(options: Options, tensors: Tensors) -> Blueprint:
     return Blueprint(config, vocab_size, length, table, _UNUSED)
 
 
-def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> Table:
+def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> WeightTable:
     """GPT-2 stores its kernels as [inputs, outputs], as we do, so none is transposed."""
     prefix = tensors.prefix("transformer.")
     table = token_tables(tensors, [f"{prefix}wte.weight"], "lm_head.weight", tied=tied)

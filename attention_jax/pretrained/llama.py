@@ -7,7 +7,7 @@ from attention_jax.nn import AttentionSpec
 from attention_jax.pretrained.options import ACTIVATIONS, Options
 from attention_jax.pretrained.rotary import read_rotary
 from attention_jax.pretrained.tensors import Tensors
-from attention_jax.pretrained.weights import Blueprint, Table, dense_layers, norm_layers, token_tables
+from attention_jax.pretrained.weights import Blueprint, WeightTable, dense_layers, norm_layers, token_tables
 
 _UNUSED = r"lm_head\.weight|.*rotary_emb\.inv_freq"
 _NORMS = {"self_attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -111,7 +111,7 @@ def _read_window(options: Options, kind: str, layers: int) -> int | None:
     return None if full_layers else window
 
 
-def _table(config: ModelConfig, tensors: Tensors, biases: _Biases, *, tied: bool) -> Table:
+def _table(config: ModelConfig, tensors: Tensors, biases: _Biases, *, tied: bool) -> WeightTable:
     # The second is that of a model for answering questions.
     prefix = tensors.prefix("model.", "transformer.")
     table = token_tables(tensors, [f"{prefix}embed_tokens.weight"], "lm_head.weight", tied=tied)

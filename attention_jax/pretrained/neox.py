@@ -8,7 +8,7 @@ from attention_jax.models import ModelConfig
 from attention_jax.pretrained.options import ACTIVATIONS, Options
 from attention_jax.pretrained.rotary import read_rotary
 from attention_jax.pretrained.tensors import Tensors
-from attention_jax.pretrained.weights import Blueprint, Source, Table, dense_layers, norm_layers, token_tables
+from attention_jax.pretrained.weights import Blueprint, Source, WeightTable, dense_layers, norm_layers, token_tables
 
 # `attention.bias` and `attention.masked_bias` are a stored causal mask and its fill value.
 _UNUSED = r"(embed_out|lm_head)\.weight|.*\.attention\.((masked_)?bias|rotary_emb\.inv_freq)"
@@ -41,7 +41,7 @@ def describe(options: Options, tensors: Tensors) -> Blueprint:
     return Blueprint(config, vocab_size, length, table, _UNUSED)
 
 
-def _table(config: ModelConfig, tensors: Tensors, *, attention_bias: bool, tied: bool) -> Table:
+def _table(config: ModelConfig, tensors: Tensors, *, attention_bias: bool, tied: bool) -> WeightTable:
     prefix = tensors.prefix("gpt_neox.")
     head = tensors.first_of("embed_out.weight", "lm_head.weight")
     table = token_tables(tensors, [f"{prefix}embed_in.weight"], head, tied=tied)

@@ -4,7 +4,7 @@ from attention_jax.models import ModelConfig
 from attention_jax.nn import AttentionSpec
 from attention_jax.pretrained.options import ACTIVATIONS, Options
 from attention_jax.pretrained.tensors import Tensors
-from attention_jax.pretrained.weights import Blueprint, Source, Table, dense_layers, norm_layers, token_tables
+from attention_jax.pretrained.weights import Blueprint, Source, WeightTable, dense_layers, norm_layers, token_tables
 
 # Each `feed_forward_proj` as a `dense_act_fn`, and whether the layer is gated.
 _MLPS = (
@@ -49,7 +49,7 @@ def describe(options: Options, tensors: Tensors) -> Blueprint:
     return Blueprint(config, vocab_size, length, _table(config, tensors, tied=tied), _UNUSED)
 
 
-def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> Table:
+def _table(config: ModelConfig, tensors: Tensors, *, tied: bool) -> WeightTable:
     prefix = tensors.prefix("transformer.")
     table = token_tables(tensors, [prefix + name for name in _EMBEDDINGS], "lm_head.weight", tied=tied)
     attention = {"query": "q", "key": "k", "value": "v", "out": "o"}

@@ -30,7 +30,7 @@ class Source:
         self.convert = convert
 
 
-Table = dict[str, Source]
+WeightTable = dict[str, Source]
 
 
 class Blueprint(NamedTuple):
@@ -47,11 +47,11 @@ class Blueprint(NamedTuple):
     config: models.ModelConfig
     vocab_size: int
     max_length: int
-    table: Table
+    table: WeightTable
     unused: str
 
 
-def token_tables(tensors: Tensors, embeddings: Sequence[str], head: str, *, tied: bool) -> Table:
+def token_tables(tensors: Tensors, embeddings: Sequence[str], head: str, *, tied: bool) -> WeightTable:
     """Returns the sources of the embeddings and, if it has a table of its own, of the output layer.
 
     A file may keep a shared table under any of its names. As in transformers, a stored head that differs from the
@@ -77,7 +77,7 @@ def without_absent_output_layer(blueprint: Blueprint, tensors: Tensors) -> Bluep
     return blueprint._replace(config=dataclasses.replace(blueprint.config, output_layer="none"), table=table)
 
 
-def dense_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool) -> Table:
+def dense_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool) -> WeightTable:
     """Returns the sources of PyTorch's linear layers, whose kernels are [outputs, inputs].
 
     `names` gives the stored name of each of our layers. `ours` and `theirs` are put before them.
@@ -89,7 +89,7 @@ def dense_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool
     return table
 
 
-def norm_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool) -> Table:
+def norm_layers(ours: str, theirs: str, names: Mapping[str, str], *, bias: bool) -> WeightTable:
     """Returns the sources of norms, named as in `dense_layers`."""
     table = {}
     for layer, stored in names.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from attention_jax import analysis, runs, studies, training
-from attention_jax._io.user_cache import cache_folder
+from attention_jax._io.storage import cache_folder
 from attention_jax.cli.main import main
 from attention_jax.errors import InputError
 from attention_jax.loading import load

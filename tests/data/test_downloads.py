@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from attention_jax.data import DataConfig, multi30k, shakespeare
+from attention_jax.data import DataConfig, downloads
 from attention_jax.data.corpus import load_corpus
 from attention_jax.data.texts import load_texts
 from attention_jax.errors import InputError
@@ -19,7 +19,7 @@ PLAYS = b"To be,\nor not to be\n"
 def server(tmp_path, monkeypatch):
     """A local stand-in for the corpora's host."""
     checksums = {}
-    for name in multi30k.SHA256:
+    for name in downloads.MULTI30K_SHA256:
         content = gzip.compress(f"{name}\n".encode())
         (tmp_path / name.replace("test", "test_2016_flickr")).write_bytes(content)
         checksums[name] = hashlib.sha256(content).hexdigest()
@@ -27,10 +27,10 @@ def server(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(multi30k, "BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(multi30k, "SHA256", checksums)
-        monkeypatch.setattr(shakespeare, "URL", f"http://127.0.0.1:{server.server_port}/input.txt")
-        monkeypatch.setattr(shakespeare, "SHA256", hashlib.sha256(PLAYS).hexdigest())
+        monkeypatch.setattr(downloads, "MULTI30K_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(downloads, "MULTI30K_SHA256", checksums)
+        monkeypatch.setattr(downloads, "SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/input.txt")
+        monkeypatch.setattr(downloads, "SHAKESPEARE_SHA256", hashlib.sha256(PLAYS).hexdigest())
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
@@ -70,9 +70,9 @@ def test_shakespeare_is_downloaded_once_and_its_last_tenth_is_held_out(server):
 
 
 def test_a_damaged_copy_of_shakespeare_is_replaced_but_only_by_the_pinned_text(server, tmp_path):
-    copy = shakespeare.fetch_shakespeare()
+    copy = downloads.fetch_shakespeare()
     copy.write_bytes(PLAYS[:5])
-    assert shakespeare.fetch_shakespeare().read_bytes() == PLAYS
+    assert downloads.fetch_shakespeare().read_bytes() == PLAYS
     copy.unlink()
     (tmp_path / "input.txt").write_bytes(b"other")
     with pytest.raises(InputError, match=r"input\.txt does not have the pinned checksum"):

@@ -11,7 +11,7 @@ import pytest
 
 from attention_jax.data import DataConfig
 from attention_jax.data.corpus import load_corpus
-from attention_jax.data.tables import read_columns
+from attention_jax.data.reading import read_columns
 from attention_jax.errors import InputError
 
 PAIRS = [("He said, yes", "Il dit, oui"), ('A "big" cat', "Un « gros » chat"), ("12", "douze")]
