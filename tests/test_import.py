@@ -43,3 +43,7 @@ def test_the_only_library_besides_jax_and_numpy_is_jaxtyping(loaded):
 def test_only_the_first_wing_is_loaded(loaded):
     parts = {name.split(".")[1] for name in loaded if name.startswith("attention_jax.")}
     assert parts == FIRST_WING | {"errors"}
+
+
+def test_the_commands_help_loads_no_flax():
+    assert "flax" not in modules_after("from attention_jax.cli.main import main; main(['train', '--help'])")

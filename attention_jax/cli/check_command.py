@@ -1,33 +1,28 @@
-"""The subcommand that checks the attention back ends on the user's device. Its docstring is its line in the help."""
-
-from typing import TYPE_CHECKING
+"""The `check` subcommand: a table of each back end's errors and time on this device, and which to choose."""
 
 import jax
 from absl.flags import FlagValues
 
+from attention_jax.fused import check as device_check
 from attention_jax.fused import support
+from attention_jax.fused.check import CheckResult
 from attention_jax.fused.check_cases import CASES
-
-if TYPE_CHECKING:
-    from attention_jax.fused.check import CheckResult
 
 _ROW = "{:<10}{:<14}" + "{:>10}" * (len(CASES) + 1) + "  {}"
 
 
 def check(flags: FlagValues) -> None:
-    """Compare each attention back end on this device with float64, time it, and say which to choose."""
-    from attention_jax.fused.check import TYPES, check_back_ends, timed_shape
-
     print(f"{jax.local_devices()[0].device_kind}, jax {jax.__version__}")
-    print(f"Relative errors against float64. The time is a causal forward and backward pass at {timed_shape()}.\n")
+    shape = device_check.timed_shape()
+    print(f"Relative errors against float64. The time is a causal forward and backward pass at {shape}.\n")
     print(_ROW.format("type", "back end", *CASES, "ms", "verdict"), flush=True)
     results = []
-    for dtype in TYPES:
-        for result in check_back_ends(dtype):
+    for dtype in device_check.TYPES:
+        for result in device_check.check_back_ends(dtype):
             results.append(result)
             print(_format_row(result), flush=True)
     print()
-    for dtype in TYPES:
+    for dtype in device_check.TYPES:
         print(f"{dtype}: {_advise([result for result in results if result.dtype == dtype])}")
     for name, back_end in support.BACK_ENDS.items():
         if not back_end.has_device():
@@ -36,7 +31,7 @@ def check(flags: FlagValues) -> None:
         raise FloatingPointError(f"these did not pass the check: {', '.join(missed)}")
 
 
-def _format_row(result: "CheckResult") -> str:
+def _format_row(result: CheckResult) -> str:
     errors = (f"{result.errors[case]:.1e}" if case in result.errors else "-" for case in CASES)
     if result.failure is not None:
         return _ROW.format(result.dtype, result.implementation, *errors, "-", f"FAILED: {result.failure}")
@@ -46,7 +41,7 @@ def _format_row(result: "CheckResult") -> str:
     return _ROW.format(result.dtype, result.implementation, *errors, f"{result.seconds * 1e3:.2f}", verdict)
 
 
-def _advise(results: list["CheckResult"]) -> str:
+def _advise(results: list[CheckResult]) -> str:
     """Says which back end to choose for one type: the default, unless it missed or another is clearly faster."""
     passed = [result for result in results if result.passed]
     if not passed:

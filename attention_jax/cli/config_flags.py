@@ -1,13 +1,13 @@
-"""What --config, --set and the flags of the data mean to the subcommands that train.
-
-Those subcommands import what they need when they run, so that `--help` is quick.
-"""
+"""What --config, --set and the flags of the data mean to the subcommands that train."""
 
 import os
 from typing import Any
 
 from absl.flags import FlagValues
 
+from attention_jax.config import settings
+from attention_jax.data import generated
+from attention_jax.data.texts import is_plain_text
 from attention_jax.errors import InputError
 
 
@@ -16,9 +16,6 @@ def settings_from_flags(flags: FlagValues, default: str | dict[str, Any]) -> dic
 
     The default is a preset's name, or a work directory's own settings, so that resuming needs no other flag.
     """
-    from attention_jax.config import settings
-    from attention_jax.data import generated
-
     base = flags.config or default
     merged = dict(base) if isinstance(base, dict) else settings.read_settings(base)
     names_generated_task = flags.data in generated.TASKS and not flags.source
@@ -43,8 +40,6 @@ def default_preset(flags: FlagValues) -> str:
 
 def names_plain_text(flags: FlagValues) -> bool:
     """Whether the data can only be a language model's. --source alone could also be a pair without its --target."""
-    from attention_jax.config.settings import parse_assignments
-    from attention_jax.data.texts import is_plain_text
-
-    names_sides = flags.source or flags.target or {"data.source", "data.target"} & parse_assignments(flags.set).keys()
+    assigned = settings.parse_assignments(flags.set)
+    names_sides = flags.source or flags.target or {"data.source", "data.target"} & assigned.keys()
     return bool(flags.data) and not names_sides and is_plain_text(flags.data)

@@ -1,4 +1,4 @@
-"""The subcommand that scores a model: on translations against a reference, or on how well it predicts a text."""
+"""The `evaluate` subcommand: BLEU and chrF against a reference, or a language model's loss on a text."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ from attention_jax.cli.model_flags import (
     refuse,
     search_lines,
 )
+from attention_jax.data.reading import read_documents, read_stream
 from attention_jax.errors import InputError, check_choice
+from attention_jax.tokenization.learned import DocumentTokenizer
+from attention_jax.training import evaluation
 
 
 def evaluate(flags: FlagValues) -> None:
-    """Print a file's BLEU and chrF as JSON or, without a reference, its loss and perplexity."""
     print(to_json(_score_translations(flags) if has_references(flags) else _score_text(flags)))
 
 
 def _score_translations(flags: FlagValues) -> dict[str, Any]:
-    from attention_jax.training import evaluation
-
     refuse(flags, "stride", "is for a language model's loss, and does not go with --reference or --target")
     check_choice("BLEU tokenizer", flags.tokenize, evaluation.BLEU_TOKENIZERS)
     sources, references = read_with_references(flags)
@@ -32,9 +32,6 @@ def _score_translations(flags: FlagValues) -> dict[str, Any]:
 
 
 def _score_text(flags: FlagValues) -> dict[str, Any]:
-    from attention_jax.data.reading import read_documents, read_stream
-    from attention_jax.tokenization.learned import DocumentTokenizer
-
     refuse(flags, "prefix beam length_penalty max_tokens tokenize", "is for scoring translations, with --reference")
     text = (read_documents if flags.source else read_stream)(flags.input, data_config(flags))
     loaded = load_decoder(flags)

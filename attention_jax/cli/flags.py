@@ -100,6 +100,8 @@ _FLAGS: dict[str, tuple[Callable[..., Any], Any, str]] = {
     "arrays": (flags.DEFINE_string, None, "Also write the maps and tokens to this .npz file."),
     "figure": (flags.DEFINE_string, None, "Also draw the last layer's mean map to this .pdf, .svg or .png file."),
 }
+# Any one of these turns sampling on.
+SAMPLING_FLAGS = "temperature top_k top_p seed samples"
 # The flags that name a place to write. They are checked before any work is done.
 _DESTINATIONS = ("workdir", "output", "arrays", "figure")
 # The suffixes that --output, an HTML page, may not have, each with the flag that may write such a file.
@@ -111,31 +113,26 @@ class Command:
     """A subcommand.
 
     Attributes:
-        run: Takes the parsed flags, and then any positional arguments. Its docstring is the summary in the help.
+        function: As "module:name" within `cli`. It takes the parsed flags, and then any positional arguments. It is
+            imported only to be run, so that `--help` is quick.
+        summary: Its line in the help.
         required: The names of the flags that must be given, separated by spaces.
         optional: The names of its other flags, separated by spaces. Every subcommand also has --import.
         operands: What the help calls its positional arguments; empty if it takes none.
     """
 
-    run: Callable[..., None]
+    function: str
+    summary: str
     required: str
     optional: str = ""
     operands: str = ""
 
-    @property
-    def summary(self) -> str:
-        return (self.run.__doc__ or "").strip()
-
-    def define_flags(self) -> flags.FlagValues:
+    def parse(self, name: str, arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
+        """Returns the flags and the positional arguments, or raises `InputError`."""
         values = flags.FlagValues()
         for flag in self._flag_names():
             define, default, text = _FLAGS[flag]
             define(flag, default, text, flag_values=values)
-        return values
-
-    def parse(self, name: str, arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str]]:
-        """Returns the flags and the positional arguments, or raises `InputError`."""
-        values = self.define_flags()
         try:
             operands = values([name, *arguments])[1:]
         except flags.UnrecognizedFlagError as error:
@@ -181,6 +178,7 @@ def _check_page_name(values: flags.FlagValues) -> None:
 
 
 def _check_outputs(values: flags.FlagValues) -> None:
+    # Importing `runs` loads Flax, which `--help` should not wait for.
     from attention_jax.runs import ownership
 
     for flag in ownership.OUTPUTS:

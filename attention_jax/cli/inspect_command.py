@@ -1,4 +1,4 @@
-"""The subcommand that shows one text's attention."""
+"""The `inspect` subcommand: a page of one text's attention maps."""
 
 import os
 import re
@@ -6,15 +6,13 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from attention_jax import analysis
 from attention_jax.cli.model_flags import load_model, refuse, text_flag
 from attention_jax.errors import check_choice
+from attention_jax.report.viewer import FIGURE_SUFFIXES, Viewer
 
 
 def inspect(flags: FlagValues) -> None:
-    """Write an interactive page of one text's attention, and print what the model writes."""
-    from attention_jax import analysis
-    from attention_jax.report.viewer import FIGURE_SUFFIXES, Viewer
-
     if flags.figure:
         check_choice("--figure suffix", Path(flags.figure).suffix, FIGURE_SUFFIXES)
     sources = [text_flag(flags, "text")]

@@ -3,21 +3,13 @@
 import io
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from attention_jax import __version__, runtime
-from attention_jax.cli import (
-    check_command,
-    evaluate_command,
-    inspect_command,
-    probe_command,
-    sweep_command,
-    training_commands,
-    translate_command,
-    user_code,
-)
-from attention_jax.cli.flags import Command
+from attention_jax.cli import import_flag
+from attention_jax.cli.flags import SAMPLING_FLAGS, Command
 from attention_jax.errors import InputError, unknown
 
 _DATA = "config data source target encoding header quotes set"
@@ -25,24 +17,65 @@ _MODEL = "prefix checkpoint dtype set context encoding"
 _TABLE = "source header quotes"
 _SEARCH = "beam length_penalty max_tokens"
 COMMANDS = {
-    "study scaling": Command(training_commands.study_scaling, "workdir", f"{_DATA} seeds"),
-    "study saturation": Command(training_commands.study_saturation, "workdir", "seed"),
-    "train": Command(training_commands.train, "workdir", f"{_DATA} coordinator processes process_id"),
-    "sweep": Command(sweep_command.sweep, "workdir", f"vary seeds {_DATA} scores workers slurm"),
+    "study scaling": Command(
+        "study_commands:study_scaling",
+        "Train with and without 1/√d, probing every head; write report.html and results.json.",
+        "workdir",
+        f"{_DATA} seeds",
+    ),
+    "study saturation": Command(
+        "study_commands:study_saturation",
+        "Test seven claims about 1/√d at initialization, with no training; write the same two files.",
+        "workdir",
+        "seed",
+    ),
+    "train": Command(
+        "train_command:train",
+        "Train one model, or resume it, and print its scores on the held-out data.",
+        "workdir",
+        f"{_DATA} coordinator processes process_id",
+    ),
+    "sweep": Command(
+        "sweep_command:sweep",
+        "Train every combination of --vary, over seeds; write results.csv, results.json and report.html.",
+        "workdir",
+        f"vary seeds {_DATA} scores workers slurm",
+    ),
     "translate": Command(
-        translate_command.translate,
+        "translate_command:translate",
+        "Translate or continue each line of a file, or of standard input.",
         "model",
-        f"input text {_TABLE} {_MODEL} {_SEARCH} n_best {translate_command.SAMPLING_FLAGS} format",
+        f"input text {_TABLE} {_MODEL} {_SEARCH} n_best {SAMPLING_FLAGS} format",
     ),
     "evaluate": Command(
-        evaluate_command.evaluate,
+        "evaluate_command:evaluate",
+        "Print a file's BLEU and chrF as JSON or, without a reference, its loss and perplexity.",
         "model input",
         f"reference target {_TABLE} {_MODEL} {_SEARCH} tokenize stride",
     ),
-    "inspect": Command(inspect_command.inspect, "model text output", f"target {_MODEL} beam arrays figure"),
-    "probe": Command(probe_command.probe, "model input workdir", f"reference target {_TABLE} {_MODEL} gradients"),
-    "report": Command(training_commands.report, "output", operands="WORKDIR"),
-    "check": Command(check_command.check, ""),
+    "inspect": Command(
+        "inspect_command:inspect",
+        "Write an interactive page of one text's attention, and print what the model writes.",
+        "model text output",
+        f"target {_MODEL} beam arrays figure",
+    ),
+    "probe": Command(
+        "probe_command:probe",
+        "Measure every head over the lines or rows of a file; write results.json and report.html.",
+        "model input workdir",
+        f"reference target {_TABLE} {_MODEL} gradients",
+    ),
+    "report": Command(
+        "report_command:report",
+        "Diagnose and draw any runs side by side, from our trainer or from a Recorder.",
+        "output",
+        operands="WORKDIR",
+    ),
+    "check": Command(
+        "check_command:check",
+        "Compare each attention back end on this device with float64, time it, and say which to choose.",
+        "",
+    ),
 }
 _HELP = {"--help", "-help", "-h"}
 
@@ -100,11 +133,12 @@ def _dispatch(arguments: list[str]) -> None:
         return
     values, operands = command.parse(name, rest)
     runtime.configure()
+    run = pkgutil.resolve_name(f"attention_jax.cli.{command.function}")
     try:
-        user_code.run_files(getattr(values, "import"))
-        command.run(values, *operands)
+        import_flag.run_files(getattr(values, "import"))
+        run(values, *operands)
     except Exception as error:
-        if failure := user_code.describe_failure(error):
+        if failure := import_flag.describe_failure(error):
             raise InputError(failure) from None
         raise
 

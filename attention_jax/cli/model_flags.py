@@ -1,26 +1,21 @@
-"""What the flags mean to the subcommands that use a trained model.
-
-Those subcommands import what they need when they run, so that `--help` is quick.
-"""
+"""What the flags mean to the subcommands that use a trained model."""
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl.flags import FlagValues
 
 from attention_jax._io.text import tidy
+from attention_jax.config.settings import parse_assignments
+from attention_jax.data import DataConfig
+from attention_jax.data.corpus import read_pairs
 from attention_jax.errors import InputError
-
-if TYPE_CHECKING:
-    from attention_jax.data import DataConfig
+from attention_jax.loading import load
 
 
 def load_model(flags: FlagValues) -> Any:
     """Returns what `loading.load` gives for --model, --set, --checkpoint and --dtype, with --context applied."""
-    from attention_jax.config.settings import parse_assignments
-    from attention_jax.loading import load
-
     loaded = load(flags.model, parse_assignments(flags.set), checkpoint=flags.checkpoint, dtype=flags.dtype)
     if flags.context is None:
         return loaded
@@ -38,10 +33,8 @@ def load_decoder(flags: FlagValues) -> Any:
     return loaded
 
 
-def data_config(flags: FlagValues) -> "DataConfig":
+def data_config(flags: FlagValues) -> DataConfig:
     """Returns the columns and the way of reading that the flags give."""
-    from attention_jax.data import DataConfig
-
     target = flags.target if "target" in flags else None
     return DataConfig(
         source=flags.source, target=target, encoding=flags.encoding, header=flags.header, quotes=flags.quotes
@@ -54,8 +47,6 @@ def has_references(flags: FlagValues) -> bool:
 
 def read_with_references(flags: FlagValues) -> tuple[list[str], list[str]]:
     """Returns the rows of --input and their translations. Without --reference, --target is a column of --input."""
-    from attention_jax.data.corpus import read_pairs
-
     if flags.reference is None and not flags.source:
         raise InputError("--target names a column of --input or --reference, so it needs --source or --reference")
     return read_pairs(flags.input, flags.reference or flags.input, data_config(flags))

@@ -1,7 +1,4 @@
-"""The subcommand that trains a grid of settings. Its docstring is its line in the help.
-
-It imports what it needs when it runs, so that `--help` is quick.
-"""
+"""The `sweep` subcommand: it trains a grid of settings."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +7,16 @@ from typing import Any
 from absl.flags import FlagValues
 
 from attention_jax.cli import config_flags
+from attention_jax.config.settings import parse_assignments
 from attention_jax.errors import InputError
+from attention_jax.report.page import as_text
+from attention_jax.report.sweep import summary_table, write_sweep_report
+from attention_jax.runs import ownership
+from attention_jax.sweeps import files
+from attention_jax.sweeps.runner import sweep_settings
 
 
 def sweep(flags: FlagValues) -> None:
-    """Train every combination of --vary, over seeds; write results.csv, results.json and report.html."""
-    from attention_jax.config.settings import parse_assignments
-    from attention_jax.report.page import as_text
-    from attention_jax.report.sweep import summary_table, write_sweep_report
-    from attention_jax.runs import ownership
-    from attention_jax.sweeps import files
-    from attention_jax.sweeps.runner import sweep_settings
-
     folder = Path(flags.workdir)
     ownership.check(folder, "sweep")
     last = files.read_plan(folder) or {"config": config_flags.default_preset(flags), "vary": {}, "seeds": 1}

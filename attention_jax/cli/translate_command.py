@@ -1,28 +1,25 @@
-"""The subcommand that translates sentences, or continues prompts."""
+"""The `translate` subcommand: it translates sentences, or continues prompts."""
 
 import itertools
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl.flags import FlagValues
 
 from attention_jax._io.storage import to_json
 from attention_jax._io.text import tidy
+from attention_jax.cli.flags import SAMPLING_FLAGS
 from attention_jax.cli.model_flags import data_config, given, load_decoder, refuse, search_lines, text_flag
+from attention_jax.data.reading import rows_as_they_arrive
+from attention_jax.decoding import LanguageModel, LoadedModel
 from attention_jax.errors import check_choice
 
-if TYPE_CHECKING:
-    from attention_jax.decoding import LanguageModel, LoadedModel
-
-# Any one of these turns sampling on.
-SAMPLING_FLAGS = "temperature top_k top_p seed samples"
 _FORMATS = ("line", "text", "json")
 
 
 def translate(flags: FlagValues) -> None:
-    """Translate or continue each line of a file, or of standard input."""
     _check_flags(flags)
     # A missing file is reported before the model is loaded, and a missing model before waiting for a terminal.
     batches = _batches_of_lines(flags)
@@ -54,22 +51,20 @@ def _check_flags(flags: FlagValues) -> None:
 
 def _batches_of_lines(flags: FlagValues) -> Iterable[list[str]]:
     """Returns all the input at once or, from standard input, the lines as they arrive."""
-    from attention_jax.data.reading import rows_as_they_arrive
-
     if flags.text is not None:
         # A file's accents are composed too, as those of the training text were.
         return [[unicodedata.normalize("NFC", text_flag(flags, "text"))]]
     return rows_as_they_arrive("-" if flags.input is None else flags.input, data_config(flags))
 
 
-def _translations(loaded: "LoadedModel", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
+def _translations(loaded: LoadedModel, lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
     for found in search_lines(loaded, lines, 1 if flags.n_best is None else flags.n_best, flags):
         yield (
             found[0][0] if flags.n_best is None else to_json([{"text": text, "score": score} for text, score in found])
         )
 
 
-def _continuations(model: "LanguageModel", lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
+def _continuations(model: LanguageModel, lines: dict[int, str], flags: FlagValues) -> Iterator[str]:
     prefix = text_flag(flags, "prefix")
     # A blank line gives a blank line, but a blank --text is a prompt like any other.
     prompts = {number: prefix + line for number, line in lines.items() if tidy(line) or flags.text is not None}

@@ -13,6 +13,7 @@ import pytest
 from attention_jax._io import text
 from attention_jax.data import read_lines
 from attention_jax.errors import InputError
+from tests.files import saved
 
 LINES = ["Un été à Noël", "l'œuf, « cru »", "fin"]
 CLEAN = "\n".join(LINES) + "\n"
@@ -46,11 +47,6 @@ NOT_TEXT = {
     "cut gzip": (SAME_TEXT["gzip"][:-5], "damaged gzip"),
     "unmarked UTF-16": (CLEAN.encode("utf-16-le"), "--encoding=utf-16-le"),
 }
-
-
-def saved(tmp_path, content, name="file"):
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return tmp_path / name
 
 
 @pytest.mark.parametrize("encoding", [None, "cp1252"])

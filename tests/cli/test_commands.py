@@ -1,6 +1,7 @@
 """The command, run in this process."""
 
 import json
+import pkgutil
 import shutil
 
 import pytest
@@ -56,6 +57,11 @@ def test_help_shows_a_commands_own_flags(run, name):
     assert status == 0
     assert ("--beam" in output) == (name in ("translate", "evaluate", "inspect"))
     assert ("--workdir" in output) == name.startswith(("study", "train", "sweep", "probe"))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_function_exists(name):
+    assert callable(pkgutil.resolve_name(f"attention_jax.cli.{COMMANDS[name].function}"))
 
 
 def test_translate_writes_one_line_for_each(run, tiny_run):

@@ -47,7 +47,6 @@ def test_a_bad_byte_is_reported_at_its_line_in_the_whole_stream(short_bursts):
 
 
 def test_translate_answers_each_line_while_the_pipe_is_open(tiny_run, monkeypatch):
-    monkeypatch.setattr("attention_jax.runtime.configure", lambda: None)
     input_read, input_write = os.pipe()
     output_read, output_write = os.pipe()
     answers = []

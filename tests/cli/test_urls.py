@@ -16,7 +16,6 @@ from attention_jax.report.viewer import Viewer
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("attention_jax.runtime.configure", lambda: None)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,7 @@ import pytest
 from attention_jax.data import DataConfig
 from attention_jax.data.corpus import load_corpus
 from attention_jax.errors import InputError
-
-
-def saved(tmp_path, content, name="file"):
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return tmp_path / name
+from tests.files import saved
 
 
 def paired(tmp_path, source, target):

@@ -13,13 +13,9 @@ from attention_jax.data import DataConfig
 from attention_jax.data.corpus import load_corpus
 from attention_jax.data.reading import read_columns
 from attention_jax.errors import InputError
+from tests.files import saved
 
 PAIRS = [("He said, yes", "Il dit, oui"), ('A "big" cat', "Un « gros » chat"), ("12", "douze")]
-
-
-def saved(tmp_path, content, name="file"):
-    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return tmp_path / name
 
 
 @pytest.mark.parametrize(
