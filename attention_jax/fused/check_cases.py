@@ -23,13 +23,13 @@ class Case(NamedTuple):
     """A call, and float64's results for the first key head of its last example."""
 
     arrays: list[jax.Array]  # The queries, keys and values, and the gradient at the output.
-    options: dict[str, jax.Array]
+    options: dict[str, Any]  # Those that are arrays.
     constants: dict[str, Any]
     expected: list[np.ndarray]  # The output, and the gradients at the queries, keys, values and any bias.
 
     def call(self) -> AttentionCall:
         query, key, value, _ = self.arrays
-        return AttentionCall.build(query, key, value, **(self.constants | self.options))
+        return AttentionCall.build(query, key, value, **self.options, **self.constants)
 
 
 def _causal(shape: Shape, dtype: str, spread: float = 1) -> Case:

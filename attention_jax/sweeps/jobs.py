@@ -18,7 +18,6 @@ import numpy as np
 
 from attention_jax._io.storage import to_json, write_atomically
 from attention_jax.config.schema import Config
-from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.runs import migrations, user_code
 from attention_jax.runs.curves import curves
@@ -52,7 +51,7 @@ class Run(NamedTuple):
     """
 
     config: Config
-    translator: Translator
+    translator: Any  # A `Translator` or a `LanguageModel`.
     metrics: list[dict[str, Any]]
     diverged_at: int | None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attention_jax.decoding import Translator
+from attention_jax.decoding import LanguageModel, Translator
 from attention_jax.models import SequenceModel
 from attention_jax.models.sequence_model import named_leaves
 from attention_jax.probes.names import in_layer_order
@@ -21,7 +21,7 @@ class Diverged(FloatingPointError):
         translator: The model with the parameters from just before that step.
     """
 
-    def __init__(self, message: str, step: int, translator: Translator):
+    def __init__(self, message: str, step: int, translator: Translator | LanguageModel):
         super().__init__(message)
         self.step = step
         self.translator = translator

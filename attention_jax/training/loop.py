@@ -20,7 +20,7 @@ from attention_jax.config.schema import Config
 from attention_jax.config.settings import to_settings
 from attention_jax.data.batches import Batch, Cursor
 from attention_jax.data.corpus import Identified
-from attention_jax.decoding import Translator, with_tokenizer
+from attention_jax.decoding import LanguageModel, Translator, with_tokenizer
 from attention_jax.errors import InputError
 from attention_jax.fused import support
 from attention_jax.nn.spec import users_parts
@@ -41,7 +41,7 @@ from attention_jax.training.tasks import Task, load_task
 _logger = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training") -> Translator:
+def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training") -> Any:
     """Trains a model, or resumes the run that is in the work directory.
 
     A model with an encoder learns to translate, and a decoder alone is trained as a language model.
@@ -70,7 +70,7 @@ def train(config: Config, workdir: str | os.PathLike, *, label: str = "Training"
     return train_on(task, config, directory, label=label)
 
 
-def train_on(task: Task, config: Config, directory: Workdir, *, label: str = "Training") -> Translator:
+def train_on(task: Task, config: Config, directory: Workdir, *, label: str = "Training") -> Any:
     """Does as `train` does, for a caller that has loaded the task and will use it again."""
     with contextlib.ExitStack() as lock:
         with processes.Together():
@@ -179,7 +179,7 @@ class _Trainer:
         if progress.step < settings.steps:
             _logger.info("Stopped early at step %d; the best was step %s", progress.step, progress.best_step)
 
-    def translator(self) -> Translator:
+    def translator(self) -> Translator | LanguageModel:
         model = jax.tree.map(jax.numpy.asarray, self.learner.state.model)
         return with_tokenizer(model, self.tokenizer, self.config.data.max_length)
 

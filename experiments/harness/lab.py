@@ -16,7 +16,6 @@ import jax
 from absl import flags
 
 from attention_jax import data, runtime, sweeps, training
-from attention_jax.decoding import Translator
 from attention_jax.errors import InputError
 from attention_jax.loading import load
 from experiments.harness import corpora, page, result_files, tuning
@@ -124,7 +123,7 @@ class Lab:
                 result_files.write(folder / f"{split}.{language}", "\n".join(side) + "\n")
         return corpora.english_to_french(folder)
 
-    def pretrained(self, name: str) -> Translator:
+    def pretrained(self, name: str) -> Any:
         """Loads a pretrained model. A smoke run trains a tiny one of its kind instead, so that it needs no download."""
         if self.smoke:
             layers = int("t5" in name)

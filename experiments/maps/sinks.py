@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from attention_jax import analysis
-from attention_jax.decoding import Translator
+from attention_jax.decoding import LanguageModel, Translator
 from experiments.harness.corpora import Pair
 from experiments.harness.table import Row
 from experiments.maps.words import word_class, word_of_each
@@ -42,7 +42,7 @@ def in_translation(translator: Translator, pairs: Sequence[Pair], prefix: str = 
     )
 
 
-def on_first_token(translator: Translator, pairs: Sequence[Pair]) -> list[Row]:
+def on_first_token(translator: LanguageModel, pairs: Sequence[Pair]) -> list[Row]:
     """Measures the mean weight of the later tokens on the first of 128, by layer, over passages of running text."""
     tokenizer = translator.tokenizer
     sources = [source for source, _ in pairs]

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from attention_jax import probes
-from attention_jax.decoding import Translator
+from attention_jax.decoding import LanguageModel, Translator
 from attention_jax.nn import Sequences
 from experiments.harness import measures
 from experiments.harness.corpora import T5_PREFIX, Pair
@@ -25,7 +25,7 @@ _SENTENCES = 50
 _maps = jax.jit(probes.attention_maps(lambda model, inputs: model.features(None, inputs)))
 
 
-def sink_shares(model: Translator, pairs: Sequence[Pair]) -> list[Row]:
+def sink_shares(model: LanguageModel, pairs: Sequence[Pair]) -> list[Row]:
     """Measures the share of heads whose mean weight on the first of 64 tokens is over 0.3."""
     count = _TEXTS * _PASSAGES
     texts = [" ".join(source for source, _ in np.roll(pairs, -start, 0)[::count]) for start in range(count)]
@@ -38,7 +38,7 @@ def sink_shares(model: Translator, pairs: Sequence[Pair]) -> list[Row]:
     return rows
 
 
-def known_heads(model: Translator, pairs: Sequence[Pair]) -> list[Row]:
+def known_heads(model: LanguageModel, pairs: Sequence[Pair]) -> list[Row]:
     """Returns every head's two scores, [layers, heads], from what `attention-jax probe` runs."""
     rows = []
     for text in range(_TEXTS):

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batches
 from attention_jax.data.corpus import Identified
-from attention_jax.decoding import Translator
 from attention_jax.tokenization.learned import Vocabulary
 from attention_jax.training.tasks.language_modeling import LanguageModelingTask
 from attention_jax.training.tasks.translation import TranslationTask
@@ -32,7 +31,7 @@ class Task(Protocol):
     def batches(self, tokenizer: Any) -> tuple[Batches, Batches]:
         """Returns the training and the validation batches, given the vocabulary that this task learned."""
 
-    def scores(self, trained: Translator, validation_loss: float | None) -> dict[str, Any]:
+    def scores(self, trained: Any, validation_loss: float | None) -> dict[str, Any]:
         """Scores a model on the held-out data. Its loss there is None if the run diverged."""
 
 

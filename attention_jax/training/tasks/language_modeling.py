@@ -9,7 +9,7 @@ from attention_jax.config.schema import Config
 from attention_jax.data.batches import Batches
 from attention_jax.data.texts import load_texts
 from attention_jax.data.windows import DocumentBatcher, StreamBatcher
-from attention_jax.decoding import Translator
+from attention_jax.decoding import LanguageModel
 from attention_jax.tokenization.learned import DocumentTokenizer, StreamTokenizer, TextTokenizer
 
 
@@ -30,11 +30,10 @@ class LanguageModelingTask:
     def batches(self, tokenizer: TextTokenizer) -> tuple[Batches, Batches]:
         return self._batcher(self.corpus.train, tokenizer), self._batcher(self.corpus.validation, tokenizer)
 
-    def scores(self, trained: Translator, validation_loss: float | None) -> dict[str, Any]:
+    def scores(self, trained: LanguageModel, validation_loss: float | None) -> dict[str, Any]:
         """Restates the loss. Per character and per byte, it can be compared between vocabularies."""
         if validation_loss is None:
             return dict.fromkeys(self.score_names)
-        assert isinstance(trained.tokenizer, TextTokenizer)
         texts = self.corpus.validation
         # Every token but a text's first is predicted.
         nats = validation_loss * sum(len(ids) - 1 for ids in trained.tokenizer.encode_corpus(texts))
