@@ -2,7 +2,7 @@
 
 import sys
 
-from attention_jax.cli.main import main
+from attention_jax._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -19,7 +19,7 @@ from attention_jax._core.conventions import (
     widen,
 )
 from attention_jax._core.numerics import safe_norm
-from attention_jax.stats.rows import RowGradients, centered_norm
+from attention_jax._core.stats.rows import RowGradients, centered_norm
 
 __all__ = ["Backward", "RowNorms", "backward"]
 

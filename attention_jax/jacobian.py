@@ -14,8 +14,8 @@ from jaxtyping import ArrayLike, Bool, Float, Real
 
 from attention_jax import normalizers
 from attention_jax._core.conventions import Normalizer, check_mask, unwrap_partial, widen
+from attention_jax._core.normalizers import rows, smooth
 from attention_jax._core.numerics import divide_or_zero, is_top, safe_norm, safe_sqrt
-from attention_jax.normalizers import rows, smooth
 
 __all__ = ["matrix", "norm", "softmax_jacobian", "softmax_jacobian_norm", "softmax_vjp", "vjp"]
 

@@ -9,13 +9,13 @@ import jax
 from flax import nnx
 
 from attention_jax import models
-from attention_jax.config import settings
-from attention_jax.config.schema import Config
+from attention_jax._kernels import support
+from attention_jax._lab.config import settings
+from attention_jax._lab.config.schema import Config
+from attention_jax._lab.runs.workdir import Workdir
 from attention_jax.decoding import with_tokenizer
 from attention_jax.errors import InputError, check_choice
-from attention_jax.fused import support
 from attention_jax.nn import AttentionSpec
-from attention_jax.runs.workdir import Workdir
 
 __all__ = ["load"]
 
@@ -46,7 +46,7 @@ def load(
     check_choice("dtype", dtype, ("float32", "bfloat16"))
     overrides = dict(overrides or {})
     if _is_pretrained(name):
-        from attention_jax import pretrained
+        from attention_jax._models import pretrained
 
         if checkpoint is not None:
             raise InputError(f"checkpoint is for work directories, but {name} is a pretrained model")

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from attention_jax._io.storage import cache_folder
+from attention_jax._core.io.storage import cache_folder
 
 __all__ = ["configure"]
 

@@ -12,8 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from attention_jax.cli.main import main
-from attention_jax.training.learner import Learner
+from attention_jax._cli.main import main
+from attention_jax._lab.training.learner import Learner
 
 
 def start(*arguments, devices=1, program=("-m", "attention_jax")):

@@ -31,7 +31,7 @@ import jax
 import pytest
 
 from attention_jax import training
-from attention_jax.fused import dispatch
+from attention_jax._kernels import dispatch
 from tests import rounding
 
 if not DEFAULT_FLAGS:

@@ -6,8 +6,8 @@ import re
 import jax
 import pytest
 
-from attention_jax.cli.main import main
-from attention_jax.config.settings import to_settings
+from attention_jax._cli.main import main
+from attention_jax._lab.config.settings import to_settings
 from attention_jax.training import Config
 from tests.package import ROOT, public_modules
 

@@ -1,25 +1,13 @@
-"""`import attention_jax` stays fast because it loads only the package's first wing, and no heavy library."""
+"""An import stays fast because it loads only the parts that it needs, and no heavy library."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-FIRST_WING = {
-    "_core",
-    "fused",
-    "gradient_flow",
-    "jacobian",
-    "masks",
-    "mods",
-    "normalizers",
-    "positions",
-    "scorers",
-    "stats",
-    "theory",
-}
+from tests.package import ROOT
+
+PARTS = ("_core", "_kernels", "_probe", "_models", "_lab", "_cli")
 
 
 def modules_after(statement):
@@ -40,10 +28,19 @@ def test_the_only_library_besides_jax_and_numpy_is_jaxtyping(loaded):
     assert packages - sys.stdlib_module_names - {"jax", "numpy"} == {"attention_jax", "jaxtyping"}
 
 
-def test_only_the_first_wing_is_loaded(loaded):
-    parts = {name.split(".")[1] for name in loaded if name.startswith("attention_jax.")}
-    assert parts == FIRST_WING | {"errors"}
+def parts_in(modules):
+    return [part for part in PARTS if f"attention_jax.{part}" in modules]
+
+
+def test_the_functions_load_only_the_core_and_the_kernels(loaded):
+    assert parts_in(loaded) == ["_core", "_kernels"]
+
+
+def test_the_probes_load_no_model_decoder_or_tokenizer():
+    modules = modules_after("import attention_jax.probes")
+    assert parts_in(modules) == ["_core", "_kernels", "_probe"]
+    assert modules.isdisjoint({"sentencepiece", "tokenizers"})
 
 
 def test_the_commands_help_loads_no_flax():
-    assert "flax" not in modules_after("from attention_jax.cli.main import main; main(['train', '--help'])")
+    assert "flax" not in modules_after("from attention_jax._cli.main import main; main(['train', '--help'])")

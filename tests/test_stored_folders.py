@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from attention_jax import probes, report, runs, training
-from attention_jax.cli.main import main
-from attention_jax.config.settings import from_settings
+from attention_jax._cli.main import main
+from attention_jax._lab.config.settings import from_settings
+from attention_jax._lab.training.tasks import load_task
+from attention_jax._models.nn import registry
 from attention_jax.loading import load
-from attention_jax.nn import registry
-from attention_jax.training.tasks import load_task
 from tests.commands import forbid_training, report_of, results_of, tree_of
 
 FIXTURES = Path(__file__).parent / "fixtures"

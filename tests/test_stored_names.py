@@ -7,10 +7,10 @@ import pytest
 from flax import nnx
 
 from attention_jax import models
-from attention_jax.config.settings import preset_names, to_settings
-from attention_jax.models.sequence_model import named_leaves
-from attention_jax.nn import registry
-from attention_jax.runs import migrations
+from attention_jax._lab.config.settings import preset_names, to_settings
+from attention_jax._lab.runs import migrations
+from attention_jax._models.families.sequence_model import named_leaves
+from attention_jax._models.nn import registry
 from attention_jax.training import Config, load_config
 
 LINES = (Path(__file__).parent / "fixtures/stored_names.txt").read_text().splitlines()

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from attention_jax import training
-from attention_jax.cli.main import main
-from attention_jax.config.settings import from_settings
+from attention_jax._cli.main import main
+from attention_jax._lab.config.settings import from_settings
+from attention_jax._lab.runs.migrations import FORMAT_VERSION
 from attention_jax.loading import load
-from attention_jax.runs.migrations import FORMAT_VERSION
 from tests.commands import report_of
 
 HERE = Path(__file__).parent

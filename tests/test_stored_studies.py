@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from attention_jax import training
-from attention_jax.cli.main import main
+from attention_jax._cli.main import main
 from tests.commands import forbid_training, results_of
 
 STORED = Path(__file__).parent / "fixtures/studies_1"

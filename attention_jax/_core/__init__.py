@@ -1,1 +1,1 @@
-"""The private parts of the public functions: argument checks, safe arithmetic, products, meshes and `attend`."""
+"""The core part: the record of a call and its mask, `attend`, normalizers, statistics and safe arithmetic."""

@@ -17,8 +17,8 @@ from attention_jax._core.conventions import Normalizer, Scorer
 from attention_jax._core.mask import Mask
 from attention_jax._core.modifications import Indices, Mod, Pair, ScoreMod
 from attention_jax._core.products import current_precision
-from attention_jax.stats.row_sums import RowStats
-from attention_jax.stats.rows import RowGradients
+from attention_jax._core.stats.row_sums import RowStats
+from attention_jax._core.stats.rows import RowGradients
 
 _STATIC = {"static": True}
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from attention_jax import attention_with_stats, dot_product_attention, masks
-from attention_jax.fused import support
+from attention_jax._kernels import support
 from experiments.benchmarks import memory
 from experiments.harness.launch import SMOKE, launch
 from experiments.harness.timing import (

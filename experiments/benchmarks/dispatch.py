@@ -12,9 +12,9 @@ import jax
 
 from attention_jax import dot_product_attention
 from attention_jax._core.call import AttentionCall
-from attention_jax.fused import blockwise
-from attention_jax.fused.tiling import Tiling
-from attention_jax.stats.row_sums import Detail
+from attention_jax._core.stats.row_sums import Detail
+from attention_jax._kernels import blockwise
+from attention_jax._kernels.tiling import Tiling
 from experiments.benchmarks.attention import compile_all, random_arrays
 from experiments.harness.launch import SMOKE, launch
 from experiments.harness.timing import ROUNDS, print_machine, print_table, race_calls, ratio

@@ -17,7 +17,7 @@ import numpy as np
 from absl import flags
 
 from attention_jax import attend, data, probes, runs, training
-from attention_jax.cli import main as command
+from attention_jax._cli import main as command
 from experiments.benchmarks import memory
 from experiments.harness.launch import SMOKE, launch
 from experiments.harness.timing import print_machine, print_table

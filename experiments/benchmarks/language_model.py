@@ -12,9 +12,9 @@ from pathlib import Path
 
 from absl import flags
 
-from attention_jax.config.settings import load_config, parse_assignments
+from attention_jax._lab.config.settings import load_config, parse_assignments
+from attention_jax._lab.data.texts import load_texts
 from attention_jax.data import DataConfig
-from attention_jax.data.texts import load_texts
 from experiments.benchmarks import memory
 from experiments.harness.launch import SMOKE, launch
 from experiments.harness.timing import print_machine, print_table

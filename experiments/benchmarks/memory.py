@@ -67,8 +67,8 @@ def _backward(fn: Callable[..., jax.Array], shape: tuple[int, ...]) -> None:
 
 def first_batch(config: "Config") -> float:
     """Returns the seconds to read a corpus, train its vocabulary, encode it and plan an epoch, as the trainer does."""
-    from attention_jax.data import batches
-    from attention_jax.training import tasks
+    from attention_jax._lab.data import batches
+    from attention_jax._lab.training import tasks
 
     start = time.perf_counter()
     task = tasks.load_task(config)

@@ -24,7 +24,7 @@ from absl import flags
 from jax.experimental.compilation_cache import compilation_cache
 
 from attention_jax import probes, runtime
-from attention_jax.cli.main import main as command
+from attention_jax._cli.main import main as command
 from attention_jax.loading import load
 from experiments.benchmarks.memory import peak_gigabytes
 from experiments.harness import corpora

@@ -12,10 +12,10 @@ import jax
 from absl import flags
 
 from attention_jax import runtime
-from attention_jax.data.batches import Batcher, Cursor
+from attention_jax._lab.data.batches import Batcher, Cursor
+from attention_jax._lab.training.learner import Devices, Learner
+from attention_jax._lab.training.tasks.translation import TranslationTask
 from attention_jax.training import Config, load_config
-from attention_jax.training.learner import Devices, Learner
-from attention_jax.training.tasks.translation import TranslationTask
 from experiments.benchmarks import torch_peers
 from experiments.harness import corpora
 from experiments.harness.launch import SMOKE, launch

@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from attention_jax.cli.main import main
+from attention_jax._cli.main import main
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax._src import clusters, distributed
 
-from attention_jax.cli import cluster
+from attention_jax._cli import cluster
 from attention_jax.errors import InputError
 
 FOUR_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}

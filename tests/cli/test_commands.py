@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from attention_jax.cli.main import COMMANDS
+from attention_jax._cli.main import COMMANDS
 from attention_jax.loading import load
 from attention_jax.report import write_scaling_report
 from tests.commands import results_of, set_flags
@@ -61,7 +61,7 @@ def test_help_shows_a_commands_own_flags(run, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_function_exists(name):
-    assert callable(pkgutil.resolve_name(f"attention_jax.cli.{COMMANDS[name].function}"))
+    assert callable(pkgutil.resolve_name(f"attention_jax._cli.{COMMANDS[name].function}"))
 
 
 def test_translate_writes_one_line_for_each(run, tiny_run):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from attention_jax import training
-from attention_jax.data.texts import load_texts
+from attention_jax._lab.data.texts import load_texts
 from attention_jax.decoding import LanguageModel
 from attention_jax.loading import load
 

@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from attention_jax._io import pipes
-from attention_jax.cli.main import main
+from attention_jax._cli.main import main
+from attention_jax._core.io import pipes
 from attention_jax.errors import InputError
 
 LINES = ["un été", "", "a\rb\u2028c", "fin"]

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from attention_jax import probes, report
-from attention_jax.cli.main import main
-from attention_jax.report.head_maps import head_map
+from attention_jax._cli.main import main
+from attention_jax._cli.report.head_maps import head_map
 from tests.commands import results_of, tree_of
-from tests.pretrained.availability import require_model
+from tests.models.pretrained.availability import require_model
 
 RUN = Path(__file__).parents[1] / "fixtures" / "format_1" / "transformer"
 UNIFORM = "--set=model.attention.normalizer=uniform"

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from attention_jax import analysis, runs, studies, training
-from attention_jax._io.storage import cache_folder
-from attention_jax.cli.main import main
+from attention_jax._cli.main import main
+from attention_jax._cli.report.viewer import Viewer
+from attention_jax._core.io.storage import cache_folder
 from attention_jax.errors import InputError
 from attention_jax.loading import load
-from attention_jax.report.viewer import Viewer
 
 
 @pytest.fixture(autouse=True)

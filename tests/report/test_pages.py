@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from attention_jax import training
-from attention_jax.cli.main import main
-from attention_jax.report import figures
+from attention_jax._cli.main import main
+from attention_jax._cli.report import figures
 from tests.commands import report_of
 
 HOSTILE = ["</s>", "<script>alert(1)</script>", "</script><img src=x onerror=alert(2)>", "$x^$", "{{7*7}}"]

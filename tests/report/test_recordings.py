@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from attention_jax import runs
-from attention_jax.cli.main import main
-from attention_jax.report.labels import short_labels
+from attention_jax._cli.main import main
+from attention_jax._cli.report.labels import short_labels
 from tests.commands import report_of
-from tests.runs.made_up import site
+from tests.lab.runs.made_up import site
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^$"
 

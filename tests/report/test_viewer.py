@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import analysis, report
-from attention_jax.cli.main import main
-from attention_jax.report import figures
-from attention_jax.report.labels import token_labels
+from attention_jax._cli.main import main
+from attention_jax._cli.report import figures
+from attention_jax._cli.report.labels import token_labels
 from tests.report.test_pages import HOSTILE, LEGIBILITY
 
 SOURCE = [" re", "d", *(f" {text}" for text in HOSTILE)]

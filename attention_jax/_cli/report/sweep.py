@@ -1,0 +1,188 @@
+"""Writes the report of a sweep: its arms with their intervals, loss against rate, and what the probes saw."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from attention_jax._cli.report import figures, terms
+from attention_jax._cli.report.labels import short_labels
+from attention_jax._cli.report.page import Section, Table, provenance, write_report
+from attention_jax._lab.sweeps.grid import as_text
+from attention_jax._lab.sweeps.jobs import STATISTICS
+from attention_jax._lab.sweeps.summary import Arm, format_estimate
+
+_MOST_ARMS_DRAWN = 14
+_INTERVALS = (
+    "The loss is that of the last step on the held-out text, in nats per token. A figure is the mean over seeds ± the "
+    "half-width of its 95% t interval. A difference pairs each run with the baseline's run of the same seed, and is "
+    "called clear if its interval leaves out 0. No correction is made for the number of arms."
+)
+_BEST_RATE = (
+    "Each arm is shown at the rate with its lowest mean loss. The same runs choose that rate and are reported, which "
+    "flatters every arm a little. To confirm a close result, run the chosen rates on other seeds."
+)
+_SENSITIVITY = (
+    "Sensitivity is the mean over the rates of min(final loss, initial loss), minus the best loss (Wortsman et al. "
+    "2023). It is low for an arm that bears a wrong rate well, but also for one that learns little at any rate."
+)
+_CURVES = (
+    "Lines are means over seeds, and bands their range. A statistic is the mean over all heads of all layers, but for "
+    "the largest logit and the median transmission."
+)
+_TITLES = {"bleu": "BLEU", "chrf": "chrF"} | {name: x.title.replace("\n", " ") for name, x in terms.STATISTICS.items()}
+
+
+def write_sweep_report(results: dict[str, Any], workdir: str | os.PathLike) -> None:
+    """Writes workdir/report.html, and its figures as PDF and PNG in workdir/figures.
+
+    Args:
+        results: What `sweeps.sweep` returned, or its results.json.
+        workdir: The folder to write to.
+    """
+    arms = _arms_to_draw(results["arms"])
+    has_rates = len(results["arms"][0]["rates"]) > 1
+    with figures.style():
+        sections = [Section("Findings", results["findings"])] if results["findings"] else []
+        if results["warnings"]:
+            sections.append(Section("Warnings", results["warnings"]))
+        if arms:
+            paragraphs = [_INTERVALS, _BEST_RATE] if has_rates else [_INTERVALS]
+            if len(arms) < (total := len(results["arms"])):
+                paragraphs.append(f"The figures show {len(arms)} of the {total} arms: the first and the best.")
+            sections.append(Section("Arms", paragraphs, summary_table(results), _estimates(arms), "sweep_arms"))
+        if arms and has_rates:
+            table = _rates_table(results["arms"])
+            sections.append(Section("Loss against rate", [_SENSITIVITY], table, _against_rate(arms), "sweep_rates"))
+        if arms:
+            sections += _training_and_attention(results, arms)
+        sections.append(Section("Every run", table=_runs_table(results), folded=True))
+        write_report(workdir, _title(results), [*sections, *provenance(results)])
+
+
+def summary_table(results: dict[str, Any]) -> Table:
+    arms = results["arms"]
+    columns: dict[str, list[str]] = {"Arm": [arm["name"] for arm in arms]}
+    if arms[0]["best_rate"] is not None:
+        columns["Best rate"] = [f"{x['best_rate']:g}{' (edge)' * bool(x['edge'])}" if x["loss"] else "-" for x in arms]
+    columns["Validation loss"] = [format_estimate(arm["loss"]) for arm in arms]
+    if len(arms) > 1:
+        columns["Minus the baseline's"] = [format_estimate(arm["difference"], "+.3f") for arm in arms]
+    if len(arms[0]["rates"]) > 1:
+        columns["Sensitivity"] = [format_estimate(arm["sensitivity"]) for arm in arms]
+    for name in _numbers_measured(results):
+        columns[_title_of(name)] = [_three_digits(arm["means"][name]) for arm in arms]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def _numbers_measured(results: dict[str, Any]) -> list[str]:
+    return [name for name in results["measured"] if name in results["arms"][0]["means"]]
+
+
+def _title(results: dict[str, Any]) -> str:
+    corpora = {row["details"]["corpus"] for row in results["runs"] if row["details"]}
+    varied = ", ".join(name.rpartition(".")[2] for name in results["vary"]) or "seeds"
+    return f"A sweep of {varied}" + (f" on {corpora.pop()}" if len(corpora) == 1 else "")
+
+
+def _title_of(column: str) -> str:
+    return _TITLES.get(column, column.replace("_", " ").capitalize())
+
+
+def _three_digits(found: dict[str, Any] | None) -> str:
+    """Gives the margin the same decimal places as the mean."""
+    size = abs(found["mean"]) if found else 0
+    if size and not 1e-3 <= size < 1e6:
+        return format_estimate(found, ".2e")
+    return format_estimate(found, f".{max(2 - math.floor(math.log10(size or 1)), 0)}f")
+
+
+def _arms_to_draw(arms: Sequence[Arm]) -> list[Arm]:
+    """Returns the baseline and the best of the others, in the order of the grid."""
+    known = [arm for arm in arms if arm["loss"]]
+    ranked = sorted(range(1, len(known)), key=lambda index: known[index]["loss"]["mean"])
+    return known[:1] + [known[index] for index in sorted(ranked[: _MOST_ARMS_DRAWN - 1])]
+
+
+def _estimates(arms: Sequence[Arm]) -> Figure:
+    figure, (panels,) = figures.grid(1, min(len(arms), 2), height=1.1 + 0.3 * len(arms), sharey=True)
+    for place, arm in enumerate(arms):
+        color = figures.line_style(place)["color"]
+        losses = next(point["losses"] for point in arm["rates"] if point["rate"] == arm["best_rate"])
+        panels[0].plot(losses, [place + 0.2] * len(losses), "|", color=color)
+        for panel, found in zip(panels, (arm["loss"], arm["difference"]), strict=False):
+            if found:
+                panel.errorbar(found["mean"], place, xerr=found["margin"], fmt="o", color=color, capsize=3)
+    panels[0].set_yticks(range(len(arms)), short_labels([arm["name"] for arm in arms], figures.LONGEST_LABEL))
+    panels[0].set(xlabel="Validation loss (nats per token); ticks are seeds", ylim=(len(arms) - 0.4, -0.6))
+    for panel in panels[1:]:
+        panel.axvline(0, color="gray", linewidth=0.8)
+        # Small signed differences have long labels, which would touch.
+        panel.locator_params(axis="x", nbins=5)
+        panel.set(xlabel="Minus the baseline's, with its 95% interval")
+    return figure
+
+
+def _against_rate(arms: Sequence[Arm]) -> Figure:
+    figure, ((panel,),) = figures.grid(1, 1, height=3.4)
+    rates = [point["rate"] for point in arms[0]["rates"]]
+    for place, arm in enumerate(arms):
+        losses = [point["losses"] or [np.nan] for point in arm["rates"]]
+        series = [([rate], [values]) for rate, values in zip(rates, losses, strict=True)]
+        figures.draw_curve(panel, series, marker="o", markersize=4, **figures.line_style(place))
+        for rate, values, point in zip(rates, losses, arm["rates"], strict=True):
+            if point["diverged"]:
+                panel.plot(rate, np.mean(values), "x", color="black", markersize=9)
+    panel.set(xlabel="Peak learning rate", ylabel="Validation loss (nats per token)", xscale="log")
+    labelled = rates[:: math.ceil(len(rates) / 12)]
+    panel.set_xticks(labelled, [f"{rate:g}" for rate in labelled])
+    panel.set_xticks([], minor=True)
+    figures.set_scale(panel, "log")
+    any_diverged = any(point["diverged"] for arm in arms for point in arm["rates"])
+    panel.set_title("Means over seeds, and their range" + "; a cross marks a divergence" * any_diverged)
+    figures.add_legend(figure, [arm["name"] for arm in arms])
+    return figure
+
+
+def _rates_table(arms: Sequence[Arm]) -> Table:
+    def cell(point: dict[str, Any]) -> str:
+        trouble = [f"{point[status]} {status}" for status in ("diverged", "failed") if point[status]]
+        return format_estimate(point["loss"]) + (f" ({', '.join(trouble)})" if trouble else "")
+
+    header = ["Arm", *(f"Loss at {point['rate']:g}" for point in arms[0]["rates"])]
+    return [header, *([arm["name"], *map(cell, arm["rates"])] for arm in arms)]
+
+
+def _training_and_attention(results: dict[str, Any], arms: Sequence[Arm]) -> list[Section]:
+    details = {row["folder"]: row["details"] for row in results["runs"]}
+    curves = [[details[folder]["curves"] for folder in arm["folders"]] for arm in arms]
+    names = [name for name in STATISTICS if any(name in run for runs in curves for run in runs)]
+    sections = [Section("Training", [_CURVES], figure=_curves(arms, curves, ["loss"]), name="sweep_training")]
+    if names:
+        header = ["Arm, at the last probe", *map(_title_of, names)]
+        table = [header, *([x["name"], *(_statistic(x, name) for name in names)] for x in results["arms"])]
+        paragraphs = [f"{terms.SATURATION} {terms.TRANSMISSION}"]
+        sections.append(Section("Attention", paragraphs, table, _curves(arms, curves, names), "sweep_attention"))
+    return sections
+
+
+def _statistic(arm: Arm, name: str) -> str:
+    is_share = terms.STATISTICS[name].scale == "share"
+    return format_estimate(arm["means"][name], ".1%") if is_share else _three_digits(arm["means"][name])
+
+
+def _curves(arms: Sequence[Arm], curves: Sequence[Sequence[figures.Curves]], names: Sequence[str]) -> Figure:
+    panels = {name: terms.STATISTICS[name] for name in names}
+    return figures.curve_panels(panels, [arm["name"] for arm in arms], curves)
+
+
+def _runs_table(results: dict[str, Any]) -> Table:
+    def cell(value: Any) -> str:
+        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    names = ["seed", "status", "validation_loss", *_numbers_measured(results), "folder", "error"]
+    rows = ([*(as_text(row[x]) for x in results["vary"]), *(cell(row[x]) for x in names)] for row in results["runs"])
+    return [[*results["vary"], *names], *rows]

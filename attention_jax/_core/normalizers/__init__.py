@@ -1,0 +1,1 @@
+"""The code of `attention_jax.normalizers`, a file to each family."""

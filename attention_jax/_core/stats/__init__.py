@@ -1,0 +1,1 @@
+"""The one definition of each statistic: rows → tally → summary."""

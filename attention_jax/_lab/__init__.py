@@ -1,0 +1,1 @@
+"""The lab part: config, data, training, stored runs, sweeps, studies, and a loaded model run over text."""

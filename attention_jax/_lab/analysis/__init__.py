@@ -1,0 +1,1 @@
+"""Attention maps of one text, and tests of whether the output depends on them."""

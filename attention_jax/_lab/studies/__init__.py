@@ -1,0 +1,1 @@
+"""The two studies of the scale, which return plain data."""

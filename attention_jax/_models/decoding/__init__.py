@@ -1,0 +1,1 @@
+"""Beam search, sampling and scoring, and the classes that `load` returns."""

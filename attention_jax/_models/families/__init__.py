@@ -1,0 +1,1 @@
+"""The Transformer and the recurrent encoder-decoders."""

@@ -1,0 +1,1 @@
+"""The `Attention` layer, its settings and its cache."""

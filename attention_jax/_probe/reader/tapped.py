@@ -1,0 +1,211 @@
+"""Runs a function with a tap at each site, and gathers the results by site."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Shaped
+
+from attention_jax._core import meshes
+from attention_jax._core.stats import tally
+from attention_jax._core.stats.tally import Summary, Tally
+from attention_jax._probe.names import with_sites_in_order
+from attention_jax._probe.norms import projection_norms
+from attention_jax._probe.reader import naming, padding, projections, replay, taps
+from attention_jax._probe.reader.calls import Call
+from attention_jax._probe.reader.marks import Marked, Want
+from attention_jax._probe.reader.naming import SiteGroup
+from attention_jax._probe.reader.program import Program
+from attention_jax._probe.reader.survey import Survey, matches, require_matches
+
+HeadAxes = Mapping[str, int | Sequence[int]] | None
+_ByToken = Shaped[ArrayLike, "..."]
+IsReal = _ByToken | Mapping[str, _ByToken] | Callable[..., _ByToken | Mapping[str, _ByToken]] | None
+# A warning points at the line that called the probed function.
+_CALLER = 3
+
+
+class Tapped:
+    """The call fn(params, *args, **kwargs), traced once. Three methods return what the probes of their names do."""
+
+    def __init__(
+        self,
+        want: Want,
+        fn: Callable[..., Any],
+        arguments: tuple[Any, tuple[Any, ...], dict[str, Any]],
+        head_axes: HeadAxes = None,
+        is_real: IsReal = None,
+    ):
+        params, args, kwargs = arguments
+        self.program = Program(params, args, kwargs)
+        self.survey = Survey(fn, self.program, want)
+        self.survey.decide(head_axes or {})
+        self.survey.require_sites()
+        for message in self.survey.warnings():
+            warnings.warn(message, stacklevel=_CALLER)
+        self.groups = self.survey.groups
+        self.is_real = _by_group(is_real(params, *args, **kwargs) if callable(is_real) else is_real, self.groups)
+
+    def observe(self) -> tuple[Any, dict[str, Summary]]:
+        outputs, measured = self._run(self.program.arrays, {})
+        self.program.keep_changes(outputs, to_params=False)
+        return self.program.result(outputs), summarize(self._by_site(measured, {}))
+
+    def value_and_grad(self, has_aux: bool) -> tuple[Any, Any, dict[str, Summary]]:
+        result, of_trained, tallies = self._differentiate(has_aux)
+        gradients = self.program.gradients(of_trained)
+        statistics = summarize(tallies)
+        norms = projection_norms(gradients) if self.survey.whole_layers else {}
+        by_input = {self.program.inputs[index]: x for index, x in zip(self.program.trained, of_trained, strict=True)}
+        for group in self.groups:
+            if group.calls[0].layer not in self.survey.whole_layers:
+                norms |= self._gradient_norms(group, by_input)
+        for site, summary in statistics.items():
+            is_unseen = jnp.isnan(summary["gradient_rows"]).all()
+            for name, norm in norms[site].items():
+                summary[f"{name}_gradient"] = jnp.where(is_unseen & (norm == 0), jnp.nan, norm)
+        return result, gradients, statistics
+
+    def value_grad_and_tallies(self, has_aux: bool) -> tuple[Any, Any, dict[str, Tally]]:
+        """Gives tallies in place of statistics, so that those of several calls can be merged."""
+        result, of_trained, tallies = self._differentiate(has_aux)
+        return result, self.program.gradients(of_trained), tallies
+
+    def attention_maps(self) -> tuple[Any, dict[str, Array]]:
+        outputs, measured = self._run(self.program.arrays, {})
+        self.program.keep_changes(outputs, to_params=False)
+        maps: dict[str, Array] = {}
+        for group, by_part in zip(self.groups, measured, strict=True):
+            weights = jnp.concatenate([_joined_maps(group, by_call) for by_call in by_part], axis=-3)
+            maps |= dict(zip(group.names, _by_layer(group, weights), strict=True))
+        return self.program.result(outputs), with_sites_in_order(maps)
+
+    def _differentiate(self, has_aux: bool) -> tuple[Any, list[Any], dict[str, Tally]]:
+        program = self.program
+
+        # The loss does not depend on the dummies. Their gradients are the backward sums, as `listening` explains.
+        def loss(trained: list[Any], dummies: dict[str, list[Array]]) -> tuple[Any, Any]:
+            replaced = dict(zip(program.trained, trained, strict=True))
+            outputs, measured = self._run([replaced.get(i, x) for i, x in enumerate(program.arrays)], dummies)
+            result = program.result(outputs)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError("with has_aux=True, fn must return a pair of the loss and anything else")
+            return (result[0] if has_aux else result), (outputs, measured)
+
+        def dummy(group: SiteGroup, part: list[Call]) -> Array:
+            return self._like_params(
+                jnp.zeros((*group.stack_shape, part[0].heads, tally.backward_width()), jnp.float32)
+            )
+
+        dummies = {group.names[0]: [dummy(group, part) for part in group.parts] for group in self.groups}
+        trained = [program.arrays[index] for index in program.trained]
+        (gradients, backward), (outputs, measured) = jax.grad(loss, (0, 1), has_aux=True)(trained, dummies)
+        program.keep_changes(outputs, to_params=True)
+        return program.result(outputs), gradients, self._by_site(measured, backward)
+
+    def _run(self, arrays: Sequence[Any], dummies: Mapping[str, list[Array]]) -> tuple[list[Any], list[Any]]:
+        """Returns the jaxpr's outputs, and for each part of each group the measurement of each call."""
+        shown = padding.Padding()
+
+        def tap(call: Call, group: SiteGroup, part: int) -> taps.MarkedTap | taps.SoftmaxTap:
+            collector = taps.Collector(
+                site=group.names[0],
+                want=self.survey.want,
+                call=call,
+                layer_loops=naming.layer_loops(call, self.survey.whole_layers),
+                tally_dummy=dummies[group.names[0]][part] if dummies else None,
+                is_real=self.is_real.get(group),
+                padding=shown,
+            )
+            if isinstance(call.found, Marked):
+                return taps.MarkedTap(call.found, collector)
+            return taps.SoftmaxTap(call.found, call.verdict.scorings, collector)
+
+        by_call = [
+            [[tap(call, group, index) for call in part] for index, part in enumerate(group.parts)]
+            for group in self.groups
+        ]
+        outputs, measured = replay.run(self.survey.graph.body, arrays, jax.tree.leaves(by_call))
+        return outputs, jax.tree.map(lambda tap: tap.collector.finish(measured[tap]), by_call)
+
+    def _by_site(self, measured: list[Any], backward: Mapping[str, list[Array]]) -> dict[str, Tally]:
+        """The forward sums come from the forward pass, so that a layer which no gradient reaches has them too."""
+        tallies: dict[str, Tally] = {}
+        for group, by_part in zip(self.groups, measured, strict=True):
+            whole = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *map(self._pooled, by_part))
+            if backward:
+                sums = jnp.concatenate(backward[group.names[0]], axis=-2)
+                whole = whole._replace(backward=meshes.placed(sums, meshes.sharding_of(whole.forward)))
+            layers = zip(*(_by_layer(group, x) for x in whole if x is not None), strict=True)
+            tallies |= {name: Tally(*arrays) for name, arrays in zip(group.names, layers, strict=True)}
+        return tallies
+
+    def _pooled(self, tallies: list[Tally]) -> Tally:
+        """Merges a site's tallies. Under `shard_map` they are merged over devices, just where gradients are summed."""
+        total = self._like_params(functools.reduce(Tally.merge, tallies))
+        total = meshes.varying_like(total, total)
+        own_axes = meshes.varying_axes(self._like_params(jnp.zeros(())))
+        return total.over_devices(meshes.varying_axes(total.forward) - own_axes)
+
+    def _like_params(self, x: Any) -> Any:
+        return meshes.varying_like(x, [self.program.arrays[index] for index in self.program.trained])
+
+    def _gradient_norms(self, group: SiteGroup, gradients: Mapping[Any, Array]) -> dict[str, dict[str, Array]]:
+        """Returns {site: {projection: [heads]}}, for the projections that are plain parts of a parameter."""
+        calls = [part[0] for part in group.parts]
+        loops = naming.layer_loops(calls[0], self.survey.whole_layers)
+        norms: dict[str, dict[str, Array]] = {site: {} for site in group.names}
+        for name in calls[0].projected:
+            by_part = [projections.head_norms(*call.projected[name], loops, gradients) for call in calls]
+            if len(known := [x for x in by_part if x is not None]) == len(by_part):
+                for site, x in zip(group.names, _by_layer(group, jnp.concatenate(known, axis=-1)), strict=True):
+                    norms[site][name] = x
+        return norms
+
+
+def summarize(tallies: Mapping[str, Tally]) -> dict[str, Summary]:
+    return with_sites_in_order({site: tally.summarize(x) for site, x in tallies.items()})
+
+
+def _joined_maps(group: SiteGroup, by_call: Sequence[Array]) -> Array:
+    # A cache that grows gives each call more keys than the one before.
+    num_keys = max(x.shape[-1] for x in by_call)
+    padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, num_keys - x.shape[-1])]) for x in by_call]
+    if len({x.shape[:-2] for x in padded}) > 1:
+        raise ValueError(f"{group.names[0]} runs on batches of different shapes, whose maps cannot be joined")
+    return jnp.concatenate(padded, axis=-2)
+
+
+def _by_group(is_real: Any, groups: Sequence[SiteGroup]) -> dict[SiteGroup, Array]:
+    """Returns the user's `is_real` for each group that it applies to."""
+    if is_real is None:
+        return {}
+    if not isinstance(is_real, Mapping):
+        if jnp.ndim(is_real):
+            padding.require_one_text(groups)
+        is_real = {"*": is_real}
+    require_matches("is_real", is_real, [name for group in groups for name in group.names])
+    return {
+        group: _as_mask(mask)
+        for pattern, mask in is_real.items()
+        for group in groups
+        if any(matches(name, pattern) for name in group.names)
+    }
+
+
+def _by_layer(group: SiteGroup, x: Array) -> Sequence[Array]:
+    if not group.stack_shape:
+        return [x]
+    return jnp.unstack(x.reshape(math.prod(group.stack_shape), *x.shape[len(group.stack_shape) :]))
+
+
+def _as_mask(is_real: Any) -> Array:
+    mask = jnp.asarray(is_real)
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(f"is_real has type {mask.dtype} but must be boolean, with False at padding; pass `mask > 0`")
+    return mask != 0
