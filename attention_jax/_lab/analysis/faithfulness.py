@@ -97,6 +97,7 @@ def adversarial_weights(
 
     reference, maps = jax.jit(run)(model)
     original = maps[site]
+    likeliest = jnp.argmax(reference, axis=-1)
     optimizer = optax.adam(_LEARNING_RATE)
 
     def objective(bias: Array, model: SequenceModel) -> tuple[Array, tuple[Array, dict[str, Array]]]:
@@ -109,7 +110,7 @@ def adversarial_weights(
         predicted, maps = run(with_edits(model, {site: add_bias}))
         moved = total_variation(reference, predicted)
         divergence = _jensen_shannon(original, maps[site])
-        is_valid = jnp.all((moved <= tolerance) & (jnp.argmax(predicted, axis=-1) == jnp.argmax(reference, axis=-1)))
+        is_valid = jnp.all((moved <= tolerance) & (jnp.argmax(predicted, axis=-1) == likeliest))
         # The penalty starts a little inside the tolerance, so that most of the candidates are valid.
         loss = _CHANGE_PENALTY * jnp.mean(jax.nn.relu(moved - 0.7 * tolerance)) - jnp.mean(divergence)
         return loss, (is_valid, {"weights": maps[site][0], "divergence": divergence[0], "total_variation": moved})
