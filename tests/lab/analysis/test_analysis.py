@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attention_jax import analysis, models, probes
+from attention_jax._lab.analysis import tracing
 from attention_jax.errors import InputError
 from attention_jax.loading import load
 
@@ -34,7 +35,7 @@ def test_a_trace_is_the_same_alone_and_in_a_batch(translator, trace):
 
 
 def test_a_trace_past_the_limit_is_refused(translator, monkeypatch):
-    monkeypatch.setattr(analysis.tracing, "MAX_WEIGHTS", 100)
+    monkeypatch.setattr(tracing, "MAX_WEIGHTS", 100)
     with pytest.raises(InputError, match="over the limit of 100"):
         analysis.trace(translator, ["the dog sees a cat behind the house ."])
 

@@ -17,6 +17,7 @@ from attention_jax._cli import config_flags
 from attention_jax._cli.main import main
 from attention_jax._cli.report.runs import different_vocabularies
 from attention_jax._lab.runs.curves import summarize_runs
+from attention_jax._lab.training.tasks import load_task
 from attention_jax.errors import InputError
 from attention_jax.loading import load
 from attention_jax.nn import Sequences
@@ -123,7 +124,7 @@ def test_packed_documents_score_as_each_does_alone(config, tmp_path, command):
     table.write_text("".join(json.dumps({"text": text}) + "\n" for text in [*DOCUMENTS, " "]))
     settings = config({"data.path": str(table), "data.source": "text", "training.probe_every": None})
     trained = training.train(settings, tmp_path / "run")
-    task = training.tasks.load_task(settings)
+    task = load_task(settings)
     assert any(len(set(row)) > 2 for row in task.batches(trained.tokenizer)[1].one_pass()[0].target.segments)
     held_out = [[*ids, trained.tokenizer.end_id] for ids in trained.tokenizer.encode(task.corpus.validation)]
     printed = command("train", f"--workdir={tmp_path / 'run'}")
