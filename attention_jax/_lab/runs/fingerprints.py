@@ -25,6 +25,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from attention_jax._lab.runs import migrations
+
 _OUR_FOLDER = str(Path(__file__).parents[2])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OUR_FOLDER)
 _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, slice, os.PathLike, np.dtype)
@@ -102,7 +104,9 @@ def _parts(x: Any) -> tuple[Any, ...]:
     if isinstance(x, property):
         return (x.fget,)
     if inspect.isclass(x):
-        return (x.__module__, x.__qualname__) if _is_installed(x.__module__) else (x.__bases__, _members(x))
+        if _is_installed(x.__module__):
+            return migrations.original_module(x.__module__), x.__qualname__
+        return x.__bases__, _members(x)
     if _is_installed(type(x).__module__):
         # Wrappers such as those of `jax.jit` and `jax.custom_vjp` keep the user's functions in their attributes.
         wrapped = (getattr(x, name, None) for name in ("__name__", "__wrapped__", "fwd", "bwd", "jvp"))

@@ -119,6 +119,19 @@ ORIGINAL_SETTINGS: Mapping[str, Any] = {
     "training.tensorboard": False,
 }
 
+# The digest of a user's code holds the module of each of our classes that it names, as that was called in format 1.
+_MOVED_MODULES = {
+    "_core.stats": "stats",
+    "_kernels.flax_adapter": "nn.flax_adapter",
+    "_models.nn": "nn",
+    "_models.families": "models",
+    "_models.decoding.loaded_model": "decoding.encoder",
+    "_models.tokenization": "_io",
+    "_models.": "",
+    "_lab.": "",
+    "_cli.": "",
+}
+
 # Format 1 could hold 0 for these where a head had no row to measure them on.
 _OVER_ROWS = (
     *("logit_std", "max_logit", "entropy", "effective_keys", "max_weight", "saturated", "jacobian_norm"),
@@ -146,6 +159,14 @@ def check_version(version: Any, place: object) -> None:
 def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Completes the settings of a run or of a sweep's plan, so that none of today's defaults applies."""
     return {**ORIGINAL_SETTINGS, **stored}
+
+
+def original_module(name: str) -> str:
+    """Returns the name that a module has in stored digests."""
+    for now, then in _MOVED_MODULES.items():
+        if name.startswith(f"attention_jax.{now}"):
+            return name.replace(now, then, 1)
+    return name
 
 
 def run_record(record: Mapping[str, Any]) -> dict[str, Any]:

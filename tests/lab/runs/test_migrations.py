@@ -1,5 +1,6 @@
 """What a release stored keeps its meaning, whatever later becomes of the defaults and the statistics."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -7,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from attention_jax import probes, sweeps, training
+from attention_jax import models, nn, probes, stats, sweeps, training
 from attention_jax._cli.main import main
 from attention_jax._lab.config.settings import from_settings
-from attention_jax._lab.runs import migrations
+from attention_jax._lab.runs import fingerprints, migrations
 from attention_jax._lab.runs.workdir import Workdir
 from attention_jax._lab.sweeps import files
 from attention_jax.loading import load
@@ -114,3 +115,13 @@ def test_a_sweep_measures_a_run_again_whose_means_held_such_zeros(tiny_config, t
     (again,) = sweeps.sweep(config, tmp_path, {}, scores=False)["runs"]
     cross = training.read_metrics(tmp_path / row["folder"])[-1]["attention"]["decoder.blocks.0.cross_attention"]
     assert again["entropy"] == pytest.approx(np.mean(cross["entropy"]))
+
+
+@pytest.mark.parametrize(
+    ("ours", "module"),
+    [(nn.AttentionSpec, "nn.spec"), (stats.RowStats, "stats.row_sums"), (models.ModelConfig, "models.config")],
+)
+def test_a_class_of_ours_has_the_digest_that_it_had_before_it_moved(ours, module):
+    released = ["2 items", repr(f"attention_jax.{module}"), repr(ours.__name__)]
+    digest = hashlib.sha256("\n".join(released).encode()).hexdigest()[:16]
+    assert fingerprints.of_code(ours).endswith(digest)
