@@ -9,6 +9,7 @@ from typing import Any
 from absl import flags
 
 from attention_jax._core.io.storage import local_path
+from attention_jax._lab.runs import ownership
 from attention_jax.errors import InputError, unknown
 
 # Each flag's kind, default and help.
@@ -178,9 +179,6 @@ def _check_page_name(values: flags.FlagValues) -> None:
 
 
 def _check_outputs(values: flags.FlagValues) -> None:
-    # Importing `runs` loads Flax, which `--help` should not wait for.
-    from attention_jax._lab.runs import ownership
-
     for flag in ownership.OUTPUTS:
         if flag in values and (path := values[flag].value):
             ownership.check_output(Path(path), flag)

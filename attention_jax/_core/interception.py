@@ -17,7 +17,7 @@ handling = jax.make_user_context(None)
 
 
 class AttentionLayer:
-    """A module that makes calls. `probes.intercept` gives it its path, which it passes on as `Caller.site`."""
+    """A module that makes calls. `intercept` gives it its path, which it passes on as `Caller.site`."""
 
     site: str | None
     width: int

@@ -143,10 +143,14 @@ class Mask:
         )
 
 
+def locate_block(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple[list[Array], list[int]]:
+    """Returns a block's starts and sizes in an array of this shape, where an axis of size 1 stands for all entries."""
+    own_starts = [jnp.asarray(start * (n > 1), jnp.int32) for start, n in zip(starts, shape, strict=True)]
+    return own_starts, [min(size, n) for size, n in zip(sizes, shape, strict=True)]
+
+
 def slice_block(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Array:
-    """Slices an array in which an axis of size 1 stands for all entries."""
-    starts = [jnp.asarray(start * (n > 1), jnp.int32) for start, n in zip(starts, x.shape, strict=True)]
-    return jax.lax.dynamic_slice(x, starts, [min(size, n) for size, n in zip(sizes, x.shape, strict=True)])
+    return jax.lax.dynamic_slice(x, *locate_block(x.shape, starts, sizes))
 
 
 def _check_integers(name: str, x: ArrayLike | None, shape: tuple[int, ...], wording: str = "") -> Array | None:

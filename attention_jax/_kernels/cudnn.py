@@ -100,7 +100,7 @@ def _as_limits(call: AttentionCall, *, is_padded: bool) -> dict[str, Any]:
     if call.mask.left is not None and call.mask.left - call.mask.static_offset < num_queries:
         reach = call.mask.left - call.mask.static_offset
         options["local_window_size"] = (reach, 0)
-    if not is_padded and call.mask.query_lengths is None and call.mask.key_lengths is None:
+    if not is_padded and not call.mask.has_lengths:
         return options
 
     def at_least_one(lengths: Array | None, size: int) -> Array:

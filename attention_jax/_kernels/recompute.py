@@ -19,6 +19,7 @@ from jax import Array
 
 from attention_jax._core import meshes
 from attention_jax._core.call import AttentionCall
+from attention_jax._core.mask import locate_block
 from attention_jax._core.modifications import Indices
 from attention_jax._core.numerics import DOMINANT_ABOVE, divide_or_zero, exp_difference, finite_top, minus_top
 from attention_jax._core.products import matmul
@@ -174,7 +175,7 @@ def _add_tile(
         totals = jax.tree.map(lambda x, part: add_at(x, part, *tiling.origin, first_query), state[1], block_totals)
 
         if "bias" in grads:
-            starts, sizes = tiling.locate_block(grads["bias"].shape, tile, corner)
+            starts, sizes = locate_block(grads["bias"].shape, (*tile, *corner), tiling.block_shape)
             shared_axes = tuple(axis for axis in range(4) if sizes[axis] == 1)
             grad_bias = jnp.sum(tiling.split_leading(grad_logits), shared_axes, keepdims=True)
             grads["bias"] = add_at(grads["bias"], grad_bias, *starts)

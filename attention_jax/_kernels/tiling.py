@@ -235,11 +235,6 @@ class Tiling(NamedTuple):
     def cap_and_modify(self, call: AttentionCall, scores: Array, indices: Indices) -> Array:
         return call.cap_and_modify(self.split_leading(scores), indices).reshape(scores.shape)
 
-    def locate_block(self, shape: tuple[int, ...], tile: Corner, corner: Corner) -> tuple[list[Array], list[int]]:
-        """Returns the starts and the sizes of a block in a mask or bias of this shape, whose axes may have size 1."""
-        starts = as_indices(*(start * (size > 1) for start, size in zip((*tile, *corner), shape, strict=True)))
-        return starts, [min(wanted, size) for wanted, size in zip(self.block_shape, shape, strict=True)]
-
     def _visibility(self, call: AttentionCall, corner: Corner, tile: Corner | None = None) -> tuple[Any, Any]:
         """Returns whether any of a block lies within the limits, and whether all of it does.
 

@@ -25,7 +25,7 @@ def attend(call: AttentionCall, meter: Meter) -> CallResult:
     """Computes any call. One that can run in linear memory still does."""
     is_real = None if call.caller is None else call.caller.is_real
     call = call.replace(caller=None)
-    if support.Feature.STATISTICS in support.BACK_ENDS[dispatch.choose(call)].lacks:
+    if not support.has(dispatch.choose(call), support.Feature.STATISTICS):
         # That kernel reports nothing about its rows.
         call = call.replace(implementation=None)
     is_blockwise = call.is_fusable and 0 not in call.logits_shape and dispatch.choose(call) != "dense"

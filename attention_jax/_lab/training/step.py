@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from attention_jax import probes
 from attention_jax._core.stats.tally import Tally
 from attention_jax._lab.config.schema import Config, TrainingConfig
 from attention_jax._lab.data.batches import Batch
@@ -117,7 +118,7 @@ def examine_step(
 def examine_validation(model: SequenceModel, batch: Batch) -> Examination:
     """Repeats the forward pass of a validation batch under the probes."""
     if model.config.has_attention:
-        (_, loss), attention = Tapped(Want.ROWS, summed_loss, (model, (batch,), {})).observe()
+        (_, loss), attention = probes.observe(summed_loss)(model, batch)
     else:
         _, loss = summed_loss(model, batch)
         attention = {}

@@ -1,14 +1,12 @@
 """Language modeling: a decoder alone predicts each token of a text from those before it."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from attention_jax._lab.config.schema import Config
 from attention_jax._lab.data.batches import Batches
 from attention_jax._lab.data.texts import load_texts
 from attention_jax._lab.data.windows import DocumentBatcher, StreamBatcher
+from attention_jax._models.decoding.scoring import in_other_units
 from attention_jax._models.tokenization.learned import DocumentTokenizer, StreamTokenizer, TextTokenizer
 from attention_jax.decoding import LanguageModel
 
@@ -31,19 +29,13 @@ class LanguageModelingTask:
         return self._batcher(self.corpus.train, tokenizer), self._batcher(self.corpus.validation, tokenizer)
 
     def scores(self, trained: LanguageModel, validation_loss: float | None) -> dict[str, Any]:
-        """Restates the loss. Per character and per byte, it can be compared between vocabularies."""
+        """Restates the loss, as `LanguageModel.score` does."""
         if validation_loss is None:
             return dict.fromkeys(self.score_names)
         texts = self.corpus.validation
         # Every token but a text's first is predicted.
-        nats = validation_loss * sum(len(ids) - 1 for ids in trained.tokenizer.encode_corpus(texts))
-        with np.errstate(over="ignore"):
-            perplexity = float(np.exp(validation_loss))
-        return {
-            "perplexity": perplexity,
-            "nats_per_character": nats / sum(map(len, texts)),
-            "bits_per_byte": nats / math.log(2) / sum(len(text.encode()) for text in texts),
-        }
+        tokens = sum(len(ids) - 1 for ids in trained.tokenizer.encode_corpus(texts))
+        return in_other_units(validation_loss, tokens, texts)
 
     def _batcher(self, texts: list[str], tokenizer: TextTokenizer) -> Batches:
         context = self._config.data.max_length
